@@ -6,6 +6,7 @@ is a value, so one compiled program serves all sizes and its cost follows the re
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -59,6 +60,11 @@ def for_each_chunk(
     )
 
 
+def only_if(condition: jax.Array, step: Callable[[State], State], state: State) -> State:
+    """Applies `step` if the condition holds. Unlike `lax.cond`, it updates the state in place."""
+    return lax.fori_loop(0, condition.astype(int), lambda _, state: step(state), state)
+
+
 def compact(mask: jax.Array, slack: int) -> tuple[jax.Array, jax.Array]:
     """Returns the indices where `mask` [n] holds, then out-of-range ones [n + slack]; the count."""
     size = len(mask)
@@ -72,3 +78,13 @@ def read_runs(flat: jax.Array, starts: jax.Array, length: int) -> jax.Array:
     """Returns `flat[start : start + length]` for each of `starts` [...], as [..., length]."""
     dimensions = lax.GatherDimensionNumbers((starts.ndim,), (), (0,))
     return lax.gather(flat, starts[..., None], dimensions, (length,), mode="promise_in_bounds")
+
+
+def take(table: Array, indices: Array) -> jax.Array:
+    """Is `table[indices]` for indices known to be in range, which XLA fuses and vectorises."""
+    return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def interleaved_sum(terms: list[jax.Array]) -> jax.Array:
+    """Adds arrays in four independent chains, so that additions do not wait for one another."""
+    return reduce(jnp.add, (reduce(jnp.add, terms[first::4]) for first in range(len(terms[:4]))))

@@ -1,10 +1,14 @@
 """Compiles the library's top-level programs with options that suit the device."""
 
+import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,3 +40,28 @@ def compiled(function: Callable[Arguments, Result], **options: Any) -> Callable[
         return jitted()(*args, **kwargs)
 
     return call
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bundle(Generic[Result]):
+    """A pytree of small integer arrays as one array, since a call pays for each argument."""
+
+    values: np.ndarray
+    structure: Any = dataclasses.field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(tree: Result) -> "Bundle[Result]":
+        """Bundles arrays on the host."""
+        arrays, structure = jax.tree.flatten(tree)
+        values = np.concatenate(arrays, axis=None, dtype=np.int32)
+        return Bundle(values, structure, tuple(array.shape for array in arrays))
+
+    def opened(self) -> Result:
+        """Returns the pytree, on the host or inside a program."""
+        ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+        arrays = [
+            self.values[a:b].reshape(shape) for (a, b), shape in zip(ends, self.shapes, strict=True)
+        ]
+        return jax.tree.unflatten(self.structure, arrays)

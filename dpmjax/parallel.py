@@ -32,7 +32,7 @@ def in_parallel(
     try:
         for item in items:
             pending.append(_workers(os.getpid()).submit(function, item))
-            if len(pending) > 4 * _thread_count():
+            if len(pending) > 4 * thread_count():
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -45,7 +45,8 @@ def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iter
     return tqdm(items, desc=what, total=total, disable=None, leave=False, delay=0.5)
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
+    """Returns how many threads `in_parallel` uses."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MAX_THREADS)
 
@@ -53,4 +54,4 @@ def _thread_count() -> int:
 @functools.cache
 def _workers(process: int) -> ThreadPoolExecutor:
     """Returns the threads of a process: a forked child inherits the pool but not its threads."""
-    return ThreadPoolExecutor(_thread_count(), "dpmjax", lambda: setattr(_local, "is_worker", True))
+    return ThreadPoolExecutor(thread_count(), "dpmjax", lambda: setattr(_local, "is_worker", True))

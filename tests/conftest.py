@@ -32,6 +32,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def release5(shared):
+    """Returns the path of a voc-release5 model, given its class."""
+    return lambda name: next((shared / "release5/models").glob(f"*[A7]/{name}_final.mat"))
+
+
+@pytest.fixture(scope="session")
 def camera():
     return dpmjax.sample_image("camera")
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dpmjax import Component
+from dpmjax import Component, Star, StarComponent, StarGeometry
 
 
 def random_component(geometry, seed=0):
@@ -15,6 +15,23 @@ def random_component(geometry, seed=0):
     filters = random.normal(0, 0.3, zeros.filters.shape)
     component = Component(filters, springs, laterals * (geometry.links == "lateral"), 0.3, geometry)
     return jax.tree.map(lambda array: np.asarray(array, np.float32), component)
+
+
+def random_star(seed=0, spring=0.02, **fields):
+    """Has two components of three parts, with roots of any shape that cut into at most 4 blocks."""
+    random = np.random.default_rng(seed)
+    components = []
+    for shape in random.integers(3, 10, (2, 2)):
+        anchors = random.integers(0, 2 * shape - 5, (3, 2)).tolist()
+        geometry = StarGeometry(tuple(shape.tolist()), tuple(map(tuple, anchors)))
+        zeros = StarComponent.zeros(geometry)
+        root, filters = (random.normal(0, 0.05, each.shape) for each in (zeros.root, zeros.filters))
+        springs, slopes = spring * random.uniform([0.5, -2], [1.5, 2], (3, 2, 2)).transpose(2, 0, 1)
+        arrays = (
+            a.astype("f4") for a in (root, filters, springs, slopes, random.normal(0, 0.1, 2))
+        )
+        components.append(StarComponent(*arrays, geometry))
+    return Star(tuple(components), **fields)
 
 
 def noise(height, width, seed=0):

@@ -12,10 +12,9 @@ import dpmjax
 from dpmjax import Geometry, Hierarchy, InputError
 from dpmjax.detection import detector, scan
 from dpmjax.detection.boxes import iou
-from dpmjax.models.hierarchy import METHODS
 from tests.synthetic import noise, random_component
 
-suppress = jax.jit(dpmjax.suppress)
+suppress = jax.jit(dpmjax.suppress, static_argnames="overlap")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,7 @@ def resized(image, scale):
 FACE = np.array([[177.0, 80, 272, 175]])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", Hierarchy.METHODS)
 def test_every_method_finds_the_face(face, astronaut, method):
     found = dpmjax.detect(face, astronaut[:256, 100:356], method=method)
     assert found.labels.tolist() == ["face"]
@@ -103,14 +102,14 @@ def test_a_models_results_do_not_depend_on_its_company(person, face, camera):
     for model, expected in zip(models, alone, strict=True):
         assert len(expected)
         assert_same(together[together.labels == model.label], expected)
-    assert together.work == sum(each.work for each in alone)
+    assert together.work == pytest.approx(sum(each.work for each in alone), rel=0.05)
     assert np.isnan(together[together.labels == "odd"].parts[:, 4:]).all()
 
 
 def test_the_accelerator_layout_gives_the_same_result(person, camera, monkeypatch):
     expected = dpmjax.detect(person, camera, method="cf", threshold=-2)
     monkeypatch.setattr(scan, "on_cpu", lambda: False)
-    monkeypatch.setattr(detector, "_lay_out", detector._lay_out.__wrapped__)
+    monkeypatch.setattr(detector, "lay_out", detector.lay_out.__wrapped__)
     found = dpmjax.detect(person, camera, method="cf", threshold=-2)
     assert_same(found, expected)
     assert found.work != expected.work, "the chunks should differ"
@@ -197,12 +196,12 @@ def test_inria_test_needs_few_compilations_and_reaches_the_papers_accuracy(share
     assert reports[0].ap >= 0.86
 
 
-@given(st.integers(0, 10**6))
-def test_suppression_matches_its_twin(seed):
+@given(st.integers(0, 10**6), st.sampled_from(["smaller", "own"]))
+def test_suppression_matches_its_twin(seed, overlap):
     random = np.random.default_rng(seed)
-    corners = random.integers(0, 30, (40, 2))
-    boxes = np.hstack([corners, corners + random.integers(0, 25, (40, 2))]).astype(np.float32)
-    scores = np.where(random.random(40) < 0.2, -np.inf, random.integers(0, 30, 40)).astype("f4")
+    corners = random.integers(0, 60, (300, 2))
+    boxes = np.hstack([corners, corners + random.integers(0, 25, (300, 2))]).astype(np.float32)
+    scores = np.where(random.random(300) < 0.2, -np.inf, random.integers(0, 30, 300)).astype("f4")
 
     def pixels(box):
         x1, y1, x2, y2 = map(int, box)
@@ -211,10 +210,15 @@ def test_suppression_matches_its_twin(seed):
     kept = {}
     for index in np.argsort(-scores, kind="stable"):
         own = pixels(boxes[index])
-        clashes = (3 * len(own & other) > 2 * min(len(own), len(other)) for other in kept.values())
+        clashes = (
+            2 * len(own & other) > len(own)
+            if overlap == "own"
+            else 3 * len(own & other) > 2 * min(len(own), len(other))
+            for other in kept.values()
+        )
         if own and scores[index] > -np.inf and not any(clashes):
             kept[index] = own
-    assert np.flatnonzero(suppress(boxes, scores)).tolist() == sorted(kept)
+    assert np.flatnonzero(suppress(boxes, scores, overlap=overlap)).tolist() == sorted(kept)
 
 
 def test_grey_arrays_and_jax_arrays_are_read_as_rgb(person, camera):

@@ -9,10 +9,10 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmjax import Geometry, Hierarchy, InputError, load_model, save_model
+from dpmjax import Geometry, Hierarchy, InputError, StarGeometry, load_model, save_model
 from dpmjax.io.model_file import bundled_models
 from dpmjax.models.hierarchy import LINKS, Cascade
-from tests.synthetic import random_component
+from tests.synthetic import random_component, random_star
 
 # Version 1, spelled out. Files like this one exist, so it must load as long as dpmjax does.
 DESCRIPTION = {
@@ -43,11 +43,46 @@ ARRAYS = {
     "cascade.finals": np.array([-1, 0], "f4"),
     "cascade.stages": np.array([[[-3]], [[-2]]], "f4"),
 }
+# Version 2 adds the star.
+STAR_DESCRIPTION = {
+    "version": 2,
+    "family": "star",
+    "label": "kite",
+    "reach": None,
+    "extra_octave": True,
+    "method": "cascade-pca",
+    "threshold": -0.25,
+    "min_size": 12.0,
+    "levels_per_octave": 5,
+    "components": [{"shape": [4, 5], "anchors": [[0, 1], [2, 3]]}],
+}
+STAR_ARRAYS = {
+    name: np.arange(number, number + np.prod(shape), dtype="f4").reshape(shape)
+    for number, (name, shape) in enumerate(
+        {
+            "cascade.order": (1, 2),
+            "components.0.root": (4, 5, 32),
+            "components.0.filters": (2, 6, 6, 32),
+            "components.0.springs": (2, 2),
+            "components.0.slopes": (2, 2),
+            "components.0.biases": (2,),
+            "regression": (1, 4, 7),
+            "codebook": (3, 32),
+            "cascade.finals": (2,),
+            "cascade.axes": (32, 6),
+            "cascade.full.scores": (2, 1, 3),
+            "cascade.full.moves": (2, 1, 2),
+            "cascade.pca.scores": (2, 1, 3),
+            "cascade.pca.moves": (2, 1, 2),
+        }.items()
+    )
+}
+STAR = STAR_DESCRIPTION, STAR_ARRAYS
 
 
-def written(folder, description=None, arrays=None):
+def written(folder, description=None, arrays=None, like=(DESCRIPTION, ARRAYS)):
     path = folder / "model.safetensors"
-    text, arrays = json.dumps(DESCRIPTION | (description or {})), ARRAYS | (arrays or {})
+    text, arrays = json.dumps(like[0] | (description or {})), like[1] | (arrays or {})
     content = text.encode() + b"".join(array.tobytes() for _, array in sorted(arrays.items()))
     metadata = {"dpmjax": text, "sha256": hashlib.sha256(content).hexdigest()}
     safetensors.numpy.save_file(arrays, path, metadata)
@@ -89,14 +124,14 @@ def test_round_trip(tmp_path_factory, shapes, depth, links, label, calibrated):
 @pytest.mark.parametrize(
     ("description", "arrays", "cause"),
     [
-        ({"version": 2}, {}, "format version 2.*upgrade"),
+        ({"version": 3}, {}, "format version 3.*upgrade"),
         ({"version": "1"}, {}, "damaged"),
         ({"components": []}, {}, "bad components"),
         ({"components": [DESCRIPTION["components"][0] | {"depth": 40}]}, {}, "depth is 1 to 4"),
         ({"method": "magic"}, {}, "bad method"),
         ({"threshold": None}, {}, "damaged"),
-        ({}, {"components.0.springs": np.zeros((3, 2), "f4")}, "bad springs"),
-        ({}, {"components.0.bias": np.array(np.nan, "f4")}, "bad bias"),
+        ({}, {"components.0.springs": np.zeros((3, 2), "f4")}, "bad components.0.springs"),
+        ({}, {"components.0.bias": np.array(np.nan, "f4")}, "bad components.0.bias"),
         ({}, {"cascade.finals": np.array([0, -1], "f4")}, "bad cascade"),
     ],
 )
@@ -133,3 +168,47 @@ def test_bundled_models_are_calibrated_and_their_springs_are_costs():
         model = load_model(name)
         assert model.label == name.removesuffix("-cf") and model.cascade
         assert all(min(c.springs.min(), c.laterals.min()) > 0 for c in model.components)
+
+
+def test_version_2_loads_whole(tmp_path):
+    model = load_model(written(tmp_path, like=STAR))
+    assert model.geometries == (StarGeometry((4, 5), ((0, 1), (2, 3))),)
+    for name in STAR_DESCRIPTION.keys() - {"version", "family", "components"}:
+        assert getattr(model, name) == STAR_DESCRIPTION[name]
+    for name, expected in STAR_ARRAYS.items():
+        value = model
+        for step in name.split("."):
+            value = value[int(step)] if step.isdigit() else getattr(value, step)
+        np.testing.assert_array_equal(value, expected)
+    save_model(model, tmp_path / "again")
+    assert_equal(load_model(tmp_path / "again"), model)
+
+
+@given(st.integers(0, 999), st.sampled_from([None, 0, 4]), st.booleans())
+def test_a_star_makes_the_round_trip(tmp_path_factory, seed, reach, extra_octave):
+    model = random_star(seed, reach=reach, extra_octave=extra_octave)
+    save_model(model, path := tmp_path_factory.mktemp("model") / "m.safetensors")
+    assert_equal(load_model(path), model)
+
+
+@pytest.mark.parametrize(
+    ("description", "arrays", "cause"),
+    [
+        ({"reach": -1}, {}, "a reach of 0 to"),
+        ({"reach": 1.0}, {}, "bad reach"),
+        ({"method": "cf"}, {}, "bad method"),
+        (
+            {"components": [{"shape": [4, 5], "anchors": [[0, 1], [2, 99]]}]},
+            {},
+            "rests on the root",
+        ),
+        ({"components": [{"shape": [10**6, 5], "anchors": [[0, 1]]}]}, {}, "1 to 36 cells"),
+        ({}, {"components.0.springs": np.zeros((2, 2), "f4")}, "springs of at least"),
+        ({}, {"cascade.order": np.zeros((1, 2), "f4")}, "bad cascade.order"),
+        ({}, {"codebook": np.zeros((0, 32), "f4")}, "bad codebook"),
+        ({}, {"regression": np.zeros((1, 4, 6), "f4")}, "bad regression"),
+    ],
+)
+def test_a_bad_star_is_refused_by_name(tmp_path, description, arrays, cause):
+    with pytest.raises(InputError, match=f"model.safetensors: .*{cause}"):
+        load_model(written(tmp_path, description, arrays, STAR))

@@ -116,3 +116,58 @@ class BruteForce:
                     part += 1
             best = max(best, score)
         return best
+
+
+def correlate(cells, weights):
+    """Scores a filter [rows, columns, channels] wherever it fits."""
+    windows = np.lib.stride_tricks.sliding_window_view(cells, weights.shape)[:, :, 0]
+    return np.einsum("yxijc,ijc->yx", windows, weights.astype(float))
+
+
+def star_scores(model, pyramid, entry):
+    """Returns {(component, y, x): (score, part places)} in one level, by voc-release5's rules."""
+    shapes = np.array([each.shape for each in model.geometries])
+    padding, smallest = shapes.max(axis=0), np.minimum(shapes.min(axis=0), 6)
+    coarse, fine = (pyramid.level(e, padding) for e in (entry, pyramid.levels.finer[entry]))
+    finest_octave = pyramid.levels.cell_size[entry] < (8 if model.extra_octave else 16)
+    found = {}
+    for number, component in enumerate(model.components):
+        parts = [correlate(fine, weights) for weights in component.filters]
+        places = np.stack(np.indices(parts[0].shape), axis=-1)
+        for root, score in np.ndenumerate(correlate(coarse, component.root)):
+            anchors = 2 * np.array(root) + component.geometry.anchors - padding
+            if (anchors < 0).any() or (anchors > np.array(fine.shape[:2]) - smallest).any():
+                continue
+            score, chosen = score + component.biases[0 if finest_octave else 1], []
+            for part, anchor in enumerate(anchors):
+                moves = places - anchor
+                gains = (
+                    parts[part]
+                    - moves**2 @ component.springs[part]
+                    - moves @ component.slopes[part]
+                )
+                if model.reach is not None:
+                    gains[abs(moves).max(axis=-1) > model.reach] = -np.inf
+                score += gains.max()
+                chosen.append(np.unravel_index(gains.argmax(), gains.shape) - padding)
+            if score > -np.inf:
+                found[number, *(root - padding).tolist()] = score, np.array(chosen)
+    return found
+
+
+def star_placement_score(model, pyramid, number, entry, places):
+    """Adds up one placement [1 + parts, 2], cell by cell."""
+    component, margin = model.components[number], 40
+    finest_octave = pyramid.levels.cell_size[entry] < (8 if model.extra_octave else 16)
+    score = component.biases[0 if finest_octave else 1]
+    coarse, fine = (
+        pyramid.level(e, (margin, margin)) for e in (entry, pyramid.levels.finer[entry])
+    )
+    for index, (weights, (y, x)) in enumerate(
+        zip([component.root, *component.filters], places + margin, strict=True)
+    ):
+        cells = fine if index else coarse
+        score += np.sum(weights * cells[y : y + weights.shape[0], x : x + weights.shape[1]])
+    moves = places[1:] - 2 * places[0] - component.geometry.anchors
+    assert model.reach is None or abs(moves).max() <= model.reach
+    return score - np.sum(component.springs * moves**2 + component.slopes * moves)

@@ -22,11 +22,18 @@ def main(command: Command) -> None:
     command.flag(
         flags.DEFINE_string, "label", None, "The data's name for the class, if it differs."
     )
+    command.flag(
+        flags.DEFINE_integer,
+        "codewords",
+        None,
+        "Also learn a codebook of this size for a star model's bounds. The bundled one has 256.",
+    )
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
     command.parse(required=["data", "model", "output"])
     given = command.flags
     check_output(given.output, ".safetensors")
     model = load_model(given.model)
-    model = calibrate(model, shared_flags.dataset(command, TRAINING_SPLITS), label=given.label)
+    data = shared_flags.dataset(command, TRAINING_SPLITS)
+    model = calibrate(model, data, label=given.label, codewords=given.codewords)
     save_model(model, given.output)
     print(f"{given.output}: default method {model.method}")

@@ -10,10 +10,14 @@ from absl import flags
 
 from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command, check_folder, check_output, say
-from dpmjax.detection.detector import Detector
 from dpmjax.detection.export import write_voc_results
 from dpmjax.errors import InputError
-from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate
+from dpmjax.evaluation.report import (
+    WHOLE_CURVE_THRESHOLD,
+    detect_in_photos,
+    evaluate,
+    whole_curve_detector,
+)
 from dpmjax.io.files import write_file
 from dpmjax.io.layouts import TESTING_SPLITS
 from dpmjax.io.model_file import load_model
@@ -50,9 +54,7 @@ def main(command: Command) -> None:
             )
 
     if given.voc_results and not data.labels and not given.output:
-        if given.threshold is None:
-            options["threshold"] = WHOLE_CURVE_THRESHOLD
-        detections = detect_in_photos(Detector(models, **options), data)
+        detections = detect_in_photos(whole_curve_detector(models, **options), data)
     else:
         report = evaluate(models, data, label=given.label, **options)
         detections = [each.detections for each in report.classes]

@@ -7,6 +7,7 @@ Usage: dpmjax COMMAND [flags]
   train      Train a detector from labelled photos
   evaluate   Measure AP and miss rate
   calibrate  Learn a model's cascade thresholds and default method
+  convert    Import a voc-release5 model
   show       Draw a model's filters and springs
 
 `dpmjax COMMAND --help` lists a command's flags.
@@ -20,7 +21,7 @@ from dpmjax import __version__
 from dpmjax.cli.command import Command, complain, run
 from dpmjax.errors import InputError
 
-COMMANDS = ("demo", "detect", "train", "evaluate", "calibrate", "show")
+COMMANDS = ("demo", "detect", "train", "evaluate", "calibrate", "convert", "show")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

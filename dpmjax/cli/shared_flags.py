@@ -9,15 +9,15 @@ from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import load_dataset
-from dpmjax.models.hierarchy import METHODS
+from dpmjax.models.families import ALL_METHODS
 
-MODEL_HELP = "A bundled model's name or a .safetensors file."
+MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat file."
 
 
 def declare_options(command: Command, threshold_default: str) -> None:
     """Declares the options of detection."""
     flag = command.flag
-    flag(flags.DEFINE_enum, "method", None, METHODS, "The search. Default: the model's.")
+    flag(flags.DEFINE_enum, "method", None, ALL_METHODS, "The search. Default: the model's.")
     flag(
         flags.DEFINE_float, "threshold", None, f"The score to exceed. Default: {threshold_default}."
     )
@@ -42,6 +42,19 @@ def declare_options(command: Command, threshold_default: str) -> None:
         "`dpmjax show` prints.",
     )
     flag(flags.DEFINE_float, "max_size", None, "The height in pixels of the largest object sought.")
+    flag(
+        flags.DEFINE_float,
+        "error_probability",
+        None,
+        "The chance p_e that a bound fails. A larger one is faster and misses more; inf uses the "
+        "raw lookups. Default: 0.05 for dtbb-bounds, 0.01 for cascade-bounds.",
+    )
+    flag(
+        flags.DEFINE_bool,
+        "box_regression",
+        True,
+        "Predict boxes from the parts, where the model can. --nobox_regression turns it off.",
+    )
 
 
 def options(command: Command) -> Options:

@@ -7,9 +7,10 @@ Example: dpmjax show person --output=person.png
 from absl import flags
 
 from dpmjax.cli.command import Command, check_output, say
-from dpmjax.detection.settings import smallest_height
 from dpmjax.errors import InputError
 from dpmjax.io.model_file import load_model
+from dpmjax.models.families import Model, smallest_height
+from dpmjax.models.star import Star
 from dpmjax.plots.model import draw_model
 from dpmjax.plots.saving import save_figure
 
@@ -17,7 +18,7 @@ from dpmjax.plots.saving import save_figure
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", None, "The picture to write: PNG, PDF or SVG.")
-    source, *others = command.parse(positional="a bundled model or a .safetensors file")
+    source, *others = command.parse(positional="a bundled model or a model file")
     if others:
         raise InputError(f"unexpected argument {others[0]!r}: name the picture with --output")
     check_output(command.flags.output, ".png", ".pdf", ".svg", ".jpg")
@@ -29,8 +30,18 @@ def main(command: Command) -> None:
         f"{model.label}: method {model.method}, threshold {model.threshold:g}, "
         f"{model.levels_per_octave} levels an octave, from {smallest_height(model):g} pixels high"
     )
-    for geometry in (component.geometry for component in model.components):
-        print(
-            f"  {geometry.parts} filters, {geometry.shape[0]} cells high and {geometry.shape[1]} "
-            f"wide, {geometry.links} links{', also mirrored' if model.mirror else ''}"
-        )
+    print("\n".join(f"  {line}" for line in _structure(model)))
+
+
+def _structure(model: Model) -> list[str]:
+    """Describes each component."""
+    sizes = ["{} cells high and {} wide".format(*each.shape) for each in model.geometries]
+    if isinstance(model, Star):
+        reach = "any distance" if model.reach is None else f"up to {model.reach} cells"
+        parts = len(model.geometries[0].anchors)
+        return [f"a root {size}, and {parts} parts that move {reach}" for size in sizes]
+    mirrored = ", also mirrored" if model.mirror else ""
+    return [
+        f"{each.parts} filters, {size}, {each.links} links{mirrored}"
+        for each, size in zip(model.geometries, sizes, strict=True)
+    ]

@@ -1,12 +1,20 @@
 """Boxes: x1, y1, x2, y2 in pixels, from 0 and half-open."""
 
+from functools import reduce
+from typing import Literal
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpmjax.chunks import Array
+from dpmjax.chunks import Array, for_each_chunk
+from dpmjax.queues import Queue, empty_queue
+
+Overlap = Literal["smaller", "own"]
+
+_BOXES_PER_CHUNK = 128
 
 
 def area(boxes: Array) -> Array:
@@ -37,27 +45,60 @@ def clip_boxes(boxes: Array, image_shape: tuple[int, ...]) -> Array:
     return boxes.clip(0, np.array([width, height, width, height], boxes.dtype))
 
 
-def suppress(boxes: Array, scores: Array) -> jax.Array:
-    """Greedy suppression: a box goes when it shares over 2/3 of the smaller area with a kept one.
-
-    Unlike IoU, this also removes a weaker box inside a stronger one, or around it.
+def suppress(boxes: Array, scores: Array, *, overlap: Overlap = "smaller") -> jax.Array:
+    """Greedy suppression: going best first, a box is dropped if it overlaps a kept one.
 
     Args:
         boxes: [n, 4].
         scores: [n], minus infinity in unused slots. Of equal scores the first is better.
+        overlap: "smaller", the hierarchy's rule, drops a box that shares over 2/3 of the smaller
+            area. Unlike IoU, that removes a weaker box inside a stronger one, or around it. "own",
+            voc-release5's rule, drops one of which over half is covered.
 
     Returns:
         [n] whether each box is kept.
     """
     chex.assert_shape(boxes, (len(scores), 4))
-    boxes = jnp.asarray(boxes)
-    areas = area(boxes)
+    order = jnp.argsort(-jnp.asarray(scores))
+    kept = suppress_sorted(jnp.asarray(boxes)[order], jnp.sum(scores > -np.inf), overlap=overlap)
+    return jnp.zeros_like(kept).at[order].set(kept)
 
-    def keep_best(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        waiting, kept = state
-        best = jnp.argmax(waiting)
-        covered = 3 * intersection(boxes, boxes[best]) > 2 * jnp.minimum(areas, areas[best])
-        return jnp.where(covered, -jnp.inf, waiting).at[best].set(-jnp.inf), kept.at[best].set(True)
 
-    start = jnp.where(areas > 0, scores, -jnp.inf), jnp.zeros(len(scores), bool)
-    return lax.while_loop(lambda state: jnp.any(state[0] > -jnp.inf), keep_best, start)[1]
+def suppress_sorted(boxes: Array, count: Array | int, *, overlap: Overlap) -> jax.Array:
+    """Is `suppress` for the first `count` of boxes [n, 4] that are already best first."""
+    size, chunk = len(boxes), _BOXES_PER_CHUNK
+    waiting = Queue(
+        jnp.pad(jnp.asarray(boxes, jnp.float32), [(0, chunk), (0, 0)]), jnp.asarray(count)
+    )
+
+    def covers(better: jax.Array, worse: jax.Array) -> jax.Array:
+        shared = intersection(worse, better)
+        if overlap == "own":
+            # Boxes of one level are often covered by exactly half. Rounding must not decide those.
+            return jnp.asarray(shared > 0.50001 * area(worse))
+        return jnp.asarray(3 * shared > 2 * jnp.minimum(area(worse), area(better)))
+
+    def step(first: jax.Array, state: tuple[Queue, jax.Array]) -> tuple[Queue, jax.Array]:
+        kept, verdicts = state
+        rows, alive = waiting.chunk(first, chunk)
+        # With the coordinates as the first axis in memory, each comparison fills vector registers.
+        rows = lax.optimization_barrier(rows.T).T
+        alive &= (rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])
+
+        def against_kept(earlier: jax.Array, live: jax.Array, alive: jax.Array) -> jax.Array:
+            hits = (covers(earlier[k], rows) & live[k] for k in range(len(live)))
+            return alive & ~reduce(jnp.logical_or, hits)
+
+        def keep_first(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            alive, chosen = state
+            best = jnp.arange(chunk) == jnp.argmax(alive)
+            return alive & ~best & ~covers(rows[jnp.argmax(alive)], rows), chosen | best
+
+        start = kept.fold(8, against_kept, alive), jnp.zeros(chunk, bool)
+        _, chosen = lax.while_loop(lambda state: state[0].any(), keep_first, start)
+        return kept.extended(rows, chosen), lax.dynamic_update_slice_in_dim(
+            verdicts, chosen, first, 0
+        )
+
+    start = empty_queue(jnp.zeros_like(waiting.rows)), jnp.zeros(size + chunk, bool)
+    return for_each_chunk(0, waiting.count, chunk, step, start)[1][:size]

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from dpmjax.detection.detector import Detections
+from dpmjax.detection.detections import Detections
 from dpmjax.io.files import PathLike, write_file
 
 

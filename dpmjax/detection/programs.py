@@ -1,20 +1,22 @@
 """Runs the compiled searches of a hierarchy on the pieces of a photo's pyramid."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from dpmjax.compilation import compiled
-from dpmjax.features.plan import CELL_SIZE, Plan
+from dpmjax.detection.layout import level_of_height, levels_between
+from dpmjax.features.plan import Plan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
 from dpmjax.scoring.placement import object_boxes, part_boxes
+from dpmjax.scoring.tiles import Tiles
 from dpmjax.search.cf import search_cf
 from dpmjax.search.exact import EXACT_TILE, rescore_exact, search_exact
-from dpmjax.search.roots import Hypotheses, Roots, plan_roots
+from dpmjax.search.roots import Hypotheses, plan_roots
 
 _search_cf = compiled(search_cf)
 _search_exact = compiled(search_exact)
@@ -38,11 +40,6 @@ def views(model: Hierarchy) -> list[View]:
     ]
 
 
-def level_of_height(geometry: Geometry, height: float, per_octave: int) -> float:
-    """Returns the fractional level number at which the root is `height` pixels high."""
-    return round(per_octave * math.log2(height / (CELL_SIZE * geometry.shape[0])), 6)
-
-
 def root_levels(
     geometry: Geometry,
     photo_shape: tuple[int, int],
@@ -53,23 +50,12 @@ def root_levels(
     """Returns the levels where the root fits the photo and covers the given object heights."""
     needed_cells = np.maximum(np.subtract(geometry.shape, np.multiply(2, geometry.overhang)), 3)
     coarsest = np.min(np.divide(photo_shape, needed_cells - 0.5)) * geometry.shape[0]
-    last = math.floor(level_of_height(geometry, coarsest, per_octave))
-    if max_size is not None and max_size < coarsest:
-        last = min(last, math.ceil(level_of_height(geometry, max_size, per_octave)))
-    return range(first_root_level(geometry, per_octave, min_size), last + 1)
+    rows = geometry.shape[0]
+    last = math.floor(level_of_height(rows, coarsest, per_octave))
+    return levels_between(rows, per_octave, min_size or geometry.native_height, max_size, last)
 
 
-def first_root_level(geometry: Geometry, per_octave: int, min_size: float | None) -> int:
-    """Returns the finest root level: for `min_size`, or else the finest without enlargement."""
-    return math.floor(level_of_height(geometry, min_size or geometry.native_height, per_octave))
-
-
-def with_part_levels(geometry: Geometry, numbers: Iterable[int], per_octave: int) -> set[int]:
-    """Adds to the numbers of root levels those that their parts need."""
-    return {number - depth * per_octave for number in numbers for depth in range(geometry.depth)}
-
-
-def roots_for(geometry: Geometry, plan: Plan, method: str, numbers: Container[int]) -> Roots:
+def roots_for(geometry: Geometry, plan: Plan, method: str, numbers: Container[int]) -> Tiles:
     """Tiles the roots for a method, with a capacity that for most photos follows the bucket."""
     side = EXACT_TILE if method == "exact" else geometry.root_block
     # A root's cell has 4^(depth + 1) pixels; coarser octaves and padding about triple the count.
@@ -80,7 +66,7 @@ def roots_for(geometry: Geometry, plan: Plan, method: str, numbers: Container[in
 def search(
     component: Component,
     pyramid: Pyramid,
-    roots: Roots,
+    roots: Tiles,
     method: str,
     stage_thresholds: np.ndarray | None = None,
 ) -> Hypotheses[np.ndarray]:

@@ -1,79 +1,86 @@
 """Builds a photo's pyramid in independent pieces, on all cores, in reused memory.
 
 A root and its parts are whole octaves apart, so levels whose numbers are equal modulo the levels
-per octave need no others. On a CPU each such chain is a piece: it fits the cache, it bounds
-memory, and one core takes it from pixels to hypotheses. An accelerator gets all levels at once.
+per octave need no others. On a CPU one such chain, or a few small ones, is a piece: it fits
+the cache, it bounds memory, and one core takes it from pixels to hypotheses. An accelerator gets
+all levels at once.
 """
 
 import collections
 import math
-import threading
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import numpy as np
 
 from dpmjax.compilation import compiled, on_cpu
+from dpmjax.detection import spares
 from dpmjax.features.plan import Plan, plan_pyramid
 from dpmjax.features.pyramid import Buffers, Pyramid, buffer_shapes, fill_buffers, pack_photo
-from dpmjax.parallel import in_parallel
+from dpmjax.parallel import in_parallel, thread_count
 
 Result = TypeVar("Result")
 
+Split = Literal["chains", "packed", "whole"]
+
+_MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
+_MOST_LEVELS = 24
 _ACCELERATOR_LANES = 32
 _HELD_BYTES = 512 * 2**20
 _fill_buffers = compiled(fill_buffers, donate_argnames="buffers")
 
 
-class _Spares:
-    """Used buffers. Faulting in the pages of a new one costs about as much as filling it."""
-
-    _KEPT_BYTES = 256 * 2**20
-
-    def __init__(self) -> None:
-        self._arrays: collections.deque[jax.Array] = collections.deque()
-        self._lock = threading.Lock()
-
-    def take(self, shape: tuple[int, ...]) -> jax.Array:
-        with self._lock:
-            for age, array in enumerate(self._arrays):
-                if array.shape == shape:
-                    del self._arrays[age]
-                    return array
-        return jax.device_put(np.zeros(shape, np.float32))
-
-    def give(self, array: jax.Array) -> None:
-        with self._lock:
-            self._arrays.appendleft(array)
-
-    def trim(self) -> None:
-        with self._lock:
-            while sum(array.nbytes for array in self._arrays) > self._KEPT_BYTES:
-                self._arrays.pop()
-
-
-_spares = _Spares()
-
-
 def plan_pieces(
-    photo_shape: tuple[int, int], levels: Collection[int], per_octave: int, *, whole: bool = False
+    photo_shape: tuple[int, int],
+    levels: Collection[int],
+    per_octave: int,
+    *,
+    extra_octave: bool = False,
+    split: Split = "packed",
 ) -> list[Plan]:
-    """Splits levels into plans that share one bucket, or with `whole` makes a single plan."""
-    pieces = collections.defaultdict(list)
+    """Splits levels into plans that share one bucket.
+
+    Args:
+        photo_shape: Height and width.
+        levels: The level numbers.
+        per_octave: The levels in an octave.
+        extra_octave: See `plan_pyramid`.
+        split: "chains" makes a plan of each chain, "packed" joins those that fit the bucket
+            together, and "whole" makes a single plan, as any choice does on an accelerator.
+    """
+    chains = collections.defaultdict(list)
     for number in sorted(levels):
-        pieces[0 if whole or not on_cpu() else number % per_octave].append(number)
+        chains[0 if split == "whole" or not on_cpu() else number % per_octave].append(number)
     lanes = 1 if on_cpu() else _ACCELERATOR_LANES
 
-    def plans(**bucket: int) -> list[Plan]:
-        return [
-            plan_pyramid(photo_shape, tuple(piece), per_octave, lanes=lanes, **bucket)
-            for piece in pieces.values()
-        ]
+    def plan(numbers: list[int], **bucket: int) -> Plan:
+        options = {"extra_octave": extra_octave, "lanes": lanes, **bucket}
+        return plan_pyramid(photo_shape, tuple(sorted(numbers)), per_octave, **options)
 
-    buckets = {plan.bucket for plan in plans()}
-    return plans(min_bucket=max(buckets)) if len(buckets) > 1 else plans()
+    plans = [plan(chain) for chain in chains.values()]
+    bucket = max((each.bucket for each in plans), default=0)
+    pieces = list(chains.values())
+    if split == "packed":
+        pieces = _packed(pieces, [each.fill(bucket) for each in plans])
+    return [plan(piece, min_bucket=bucket) for piece in pieces]
+
+
+def _packed(chains: list[list[int]], fills: list[float]) -> list[list[int]]:
+    """Joins chains into as few even pieces as fit, since every piece has a fixed cost."""
+    # A multiple of the threads keeps them all equally busy.
+    for count in range(thread_count(), len(chains), thread_count()):
+        pieces: list[list[int]] = [[] for _ in range(count)]
+        loads = np.zeros(count)
+        for fill, chain in sorted(zip(fills, chains, strict=True), reverse=True):
+            lightest = int(loads.argmin())
+            pieces[lightest] += chain
+            loads[lightest] += fill
+        fits = loads.max() <= max(_MOST_FILL, *fills)
+        if fits and max(map(len, pieces)) <= _MOST_LEVELS:
+            return pieces
+    return chains
 
 
 def scan(
@@ -103,19 +110,25 @@ def scan(
         plan = plans[index]
         if index in held:
             return visitor(Pyramid(held[index], plan.levels, plan.lanes), index)
-        pixels, cells = _fill_buffers(photo, plan, Buffers(*map(_spares.take, shapes)))
+        pixels, cells = _fill_buffers(
+            photo,
+            plan,
+            Buffers(
+                *(spares.take(shape, partial(np.zeros, shape, np.float32)) for shape in shapes)
+            ),
+        )
         result = visitor(Pyramid(cells, plan.levels, plan.lanes), index)
-        _spares.give(pixels)
+        spares.give(pixels.shape, pixels)
         if hold:
             held[index] = cells
         else:
-            _spares.give(cells)
+            spares.give(cells.shape, cells)
         return result
 
     results = list(in_parallel(partial(run, visit), range(len(plans))))
     if revisit is not None:
         results = list(in_parallel(partial(run, revisit(results)), range(len(plans))))
     for cells in held.values():
-        _spares.give(cells)
-    _spares.trim()
+        spares.give(cells.shape, cells)
+    spares.trim()
     return results

@@ -6,14 +6,17 @@ from numbers import Integral
 from typing import TypedDict
 
 from dpmjax.errors import InputError
-from dpmjax.models.hierarchy import MAX_LEVELS_PER_OCTAVE, METHODS, Hierarchy
+from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model, smallest_height
+
+# `dtbb-bounds` adds up nine intervals where the cascade forms one, so it can afford a larger p_e.
+_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01}
 
 
 class Options(TypedDict, total=False):
     """The keywords of `detect`. One that is absent or None takes the model's default.
 
     Attributes:
-        method: "exact", "cf", "cf-cascade" or "cf-exact".
+        method: One of the model's `METHODS`.
         threshold: The score that a detection must exceed.
         top_k: Return at most this many detections for each model. It is also the number of
             hypotheses that `cf-exact` rescores, 100 by default.
@@ -21,6 +24,9 @@ class Options(TypedDict, total=False):
         min_size: The height in pixels of the smallest object sought. The image is enlarged if
             that is less than the model's height.
         max_size: The height in pixels of the largest.
+        error_probability: The p_e of the bounds: by default 0.05 for `dtbb-bounds` and 0.01 for
+            `cascade-bounds`. A larger one is faster and misses more. Infinity uses the raw lookups.
+        box_regression: Whether a model that can predict its boxes from its parts does so.
     """
 
     method: str | None
@@ -29,6 +35,8 @@ class Options(TypedDict, total=False):
     levels_per_octave: int | None
     min_size: float | None
     max_size: float | None
+    error_probability: float | None
+    box_regression: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +49,15 @@ class Settings:
     min_size: float | None
     max_size: float | None = None
     top_k: int | None = None
+    error_probability: float = 1.0
+    box_regression: bool = True
 
     def __post_init__(self) -> None:
         rules = {
-            "method": (self.method in METHODS, f"one of {', '.join(METHODS)}"),
+            "error_probability": (
+                1e-9 <= self.error_probability <= 1 or self.error_probability == math.inf,
+                "from 1e-9 to 1, or inf for raw lookups",
+            ),
             "threshold": (not math.isnan(self.threshold), "a number"),
             "levels_per_octave": (
                 isinstance(self.levels_per_octave, Integral)
@@ -66,7 +79,7 @@ class Settings:
                 raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}")
 
 
-def settings_for(model: Hierarchy, options: Options) -> Settings:
+def settings_for(model: Model, options: Options) -> Settings:
     """Completes `options` with the model's defaults."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
@@ -74,10 +87,19 @@ def settings_for(model: Hierarchy, options: Options) -> Settings:
         )
     defaults = Settings(model.method, model.threshold, model.levels_per_octave, model.min_size)
     given: dict = {name: value for name, value in options.items() if value is not None}
+    given.setdefault(
+        "error_probability", _ERROR_PROBABILITIES.get(given.get("method", model.method), 1.0)
+    )
     settings = dataclasses.replace(defaults, **given)
-    if settings.method == "cf-cascade" and model.cascade is None:
+    if settings.method not in model.METHODS:
         raise InputError(
-            f"the {model.label} model has no thresholds for cf-cascade: run `dpmjax calibrate`"
+            f"method must be one of {', '.join(model.METHODS)} for the {model.label} model, "
+            f"not {settings.method!r}"
+        )
+    if settings.method in model.CALIBRATED_METHODS and model.cascade is None:
+        raise InputError(
+            f"the {model.label} model has no thresholds for {settings.method}: "
+            "run `dpmjax calibrate`"
         )
     smallest = smallest_height(dataclasses.replace(model, min_size=settings.min_size))
     if settings.max_size is not None and settings.max_size < smallest:
@@ -86,8 +108,3 @@ def settings_for(model: Hierarchy, options: Options) -> Settings:
             f"{smallest:g} pixels: give a smaller min_size too"
         )
     return settings
-
-
-def smallest_height(model: Hierarchy) -> float:
-    """Returns the height in pixels of the smallest object that a model seeks by default."""
-    return model.min_size or min(part.geometry.native_height for part in model.components)

@@ -6,13 +6,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from dpmjax.detection.detector import Detections, Detector
-from dpmjax.detection.settings import Options, settings_for
+from dpmjax.detection.detections import Detections
+from dpmjax.detection.detector import Detector
+from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, match
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.models.families import Model
 from dpmjax.parallel import in_parallel, progress
 
 # Training pushes the background under -1, so a little lower has nearly the whole curve.
@@ -91,7 +92,7 @@ class Report:
 
 
 def evaluate(
-    model: Hierarchy | Sequence[Hierarchy],
+    model: Model | Sequence[Model],
     data: Dataset,
     *,
     label: str | None = None,
@@ -105,28 +106,31 @@ def evaluate(
         label: The data's name for the class, if it is not the model's. For a single model.
         **options: As for `detect`, but the default threshold is low enough for the whole curve.
     """
-    models = list(model) if isinstance(model, Sequence) else [model]
-    if label is not None and len(models) > 1:
+    detector = whole_curve_detector(model, **options)
+    if label is not None and len(detector.models) > 1:
         raise InputError("a label can be given for a single model only")
-    if options.get("threshold") is None:
-        options["threshold"] = WHOLE_CURVE_THRESHOLD
-    detector = Detector(models, **options)
-    labels = [label or each.label for each in models]
+    labels = [label or each.label for each in detector.models]
     for name in labels:
         data.require(name)
 
     reports = []
     by_model = detect_in_photos(detector, data)
-    for each, name, detections in zip(models, labels, by_model, strict=True):
+    for used, name, detections in zip(detector.settings, labels, by_model, strict=True):
         matches = [
             match(found.boxes, found.scores, *photo.boxes(name))
             for found, photo in zip(detections, data.photos, strict=True)
         ]
-        used = settings_for(each, options)
         reports.append(
             ClassReport(name, used.method, used.threshold, Curve.of(matches), detections)
         )
     return Report(tuple(reports))
+
+
+def whole_curve_detector(model: Model | Sequence[Model], **options: Unpack[Options]) -> Detector:
+    """Returns a detector whose default threshold is low enough for the whole curve."""
+    if options.get("threshold") is None:
+        options["threshold"] = WHOLE_CURVE_THRESHOLD
+    return Detector(model, **options)
 
 
 def detect_in_photos(detector: Detector, data: Dataset) -> list[list[Detections]]:

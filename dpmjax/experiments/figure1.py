@@ -13,9 +13,9 @@ from dpmjax.cli.command import Command
 from dpmjax.compilation import compiled
 from dpmjax.detection import programs
 from dpmjax.detection.detector import detect
+from dpmjax.detection.hierarchy_search import lay_out_roots
 from dpmjax.detection.scan import scan
 from dpmjax.errors import InputError
-from dpmjax.experiments.measure import lay_out
 from dpmjax.experiments.study import Study, launch
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.images import read_image
@@ -55,12 +55,12 @@ def main(command: Command) -> None:
 
 def _score_maps(model: Hierarchy, image: np.ndarray) -> list[np.ndarray]:
     """Returns the response of each depth's first filter, with NaN where `cf` did not look."""
-    plans, numbers = lay_out(model, image.shape)
+    plans, places = lay_out_roots(model, image.shape, "cf")
 
     def visit(pyramid: Pyramid, index: int) -> list[tuple[float, list[np.ndarray]]]:
         results = []
         for component, number, _ in programs.views(model):
-            roots = programs.roots_for(component.geometry, plans[index], "cf", numbers[number])
+            roots = places[index][number]
             found = programs.search(component, pyramid, roots, "cf")
             if roots.count:
                 level = int(found.levels[found.scores.argmax()])

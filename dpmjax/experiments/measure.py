@@ -1,6 +1,5 @@
 """Measurements that several experiments make."""
 
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -11,15 +10,14 @@ import numpy as np
 
 from dpmjax.detection import programs
 from dpmjax.detection.detector import Detector
-from dpmjax.detection.scan import plan_pieces, scan
+from dpmjax.detection.hierarchy_search import lay_out_roots
+from dpmjax.detection.scan import scan
 from dpmjax.detection.settings import Options
 from dpmjax.evaluation.report import evaluate
-from dpmjax.features.plan import Plan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.models.hierarchy import Hierarchy
 from dpmjax.parallel import in_parallel, progress
-from dpmjax.search.roots import plan_roots
 
 _TIMED_PHOTOS = 12
 
@@ -31,37 +29,30 @@ def accuracy_and_cost(
     figures = evaluate(models, data, **options).as_json()["classes"]
     return [
         each
-        | {"ms": _milliseconds(Detector(model, **options | {"threshold": each["threshold"]}), data)}
+        | {"ms": milliseconds(Detector(model, **options | {"threshold": each["threshold"]}), data)}
         for each, model in zip(figures, models, strict=True)
     ]
 
 
-def pyramid_milliseconds(model: Hierarchy, data: Dataset) -> float:
-    """Returns the share of `accuracy_and_cost`'s time that any method spends on the pyramid."""
-    plan = functools.cache(lambda shape: lay_out(model, shape)[0])
+def pyramid_milliseconds(detector: Detector, data: Dataset) -> float:
+    """Returns the share of a detector's time that any method spends on the pyramid."""
 
     def build(image: np.ndarray) -> None:
-        scan(
-            image,
-            plan(image.shape[:2]),
-            lambda pyramid, _: jax.block_until_ready(pyramid.cells).size,
-        )
+        for plans in detector.pyramid_plans(image.shape):
+            scan(image, plans, lambda pyramid, _: jax.block_until_ready(pyramid.cells).size)
 
-    return _milliseconds(build, data)
+    return milliseconds(build, data)
 
 
 def dense_work(model: Hierarchy, data: Dataset) -> float:
     """Returns the least HOG cells per photo that an exact search must filter: no tile overlaps."""
 
     def cells(photo: Photo) -> int:
-        plans, numbers = lay_out(model, photo.shape or photo.read().shape[:2])
+        _, roots = lay_out_roots(model, photo.shape or photo.read().shape, "exact")
         total = 0
-        for geometry, levels in zip((c.geometry for c in model.components), numbers, strict=True):
-            sides = np.concatenate(
-                [plan_roots(geometry, p.levels, 1, numbers=levels).extent for p in plans]
-                or [np.zeros((0, 2), int)]
-            )
-            sides = sides[sides.all(axis=1)].astype(np.int64)
+        for number, geometry in enumerate(model.geometries):
+            sides = np.array([piece[number].extent for piece in roots], int).reshape(-1, 2)
+            sides = sides[sides.all(axis=1)]
             for depth in range(geometry.depth):
                 total += 4**depth * int(sides.prod(axis=1).sum()) * math.prod(geometry.shape)
                 sides = 2 * (sides - 1) + geometry.window
@@ -90,13 +81,12 @@ def compare_with_exact(model: Hierarchy, data: Dataset, least: float) -> Compari
 
     def compare(photo: Photo) -> list[Comparison]:
         image = photo.read()
-        plans, numbers = lay_out(model, image.shape[:2])
+        plans, roots = lay_out_roots(model, image.shape, "cf")
 
         def visit(pyramid: Pyramid, index: int) -> list[Comparison]:
             pairs = []
             for component, number, _ in views:
-                roots = programs.roots_for(component.geometry, plans[index], "cf", numbers[number])
-                cf = programs.search(component, pyramid, roots, "cf")
+                cf = programs.search(component, pyramid, roots[index][number], "cf")
                 chosen = np.asarray(cf.scores > least)
                 exact = programs.rescore(component, pyramid, cf, chosen)
                 same = np.all(cf.places == exact.places, axis=-1)
@@ -112,16 +102,7 @@ def compare_with_exact(model: Hierarchy, data: Dataset, least: float) -> Compari
     return Comparison(*map(np.concatenate, zip(*pairs, strict=True)))
 
 
-def lay_out(model: Hierarchy, shape: tuple[int, ...]) -> tuple[list[Plan], list[range]]:
-    """Returns the pieces of the pyramid that a model needs, and each component's root levels."""
-    size, per_octave = (shape[0], shape[1]), model.levels_per_octave
-    geometries = [component.geometry for component in model.components]
-    numbers = [programs.root_levels(each, size, per_octave, model.min_size) for each in geometries]
-    levels = programs.with_part_levels(geometries[0], (k for n in numbers for k in n), per_octave)
-    return plan_pieces(size, levels, per_octave), numbers
-
-
-def _milliseconds(action: Callable[[np.ndarray], object], data: Dataset) -> float:
+def milliseconds(action: Callable[[np.ndarray], object], data: Dataset) -> float:
     """Times a few photos spread over the set, one at a time: the mean of each one's best of two."""
     best = []
     for photo in data.photos[:: math.ceil(len(data) / _TIMED_PHOTOS)]:

@@ -1,26 +1,24 @@
 """What the experiments share: flags, trained variants that are kept for reuse, and output."""
 
 import dataclasses
-import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from absl import flags
-from matplotlib.figure import Figure
 
-from dpmjax.cli.command import Command, check_folder, run, say
+from dpmjax.cli.command import Command, check_folder, run
 from dpmjax.cli.config_flag import declare_config
+from dpmjax.errors import InputError
+from dpmjax.experiments.results import Results
 from dpmjax.io.dataset import Dataset, class_name
-from dpmjax.io.files import write_file
 from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.workdir import train_in, training_seconds
 from dpmjax.models.hierarchy import Hierarchy
-from dpmjax.plots.saving import save_figure
 
 _QUICK_PHOTOS = 6
 _QUICK_CONFIG: dict[str, Any] = {
@@ -42,6 +40,7 @@ class Study:
         given: The parsed flags.
         labels: The classes to study.
         test: The photos to measure on.
+        write: Writes the results.
     """
 
     def __init__(self, command: Command, name: str) -> None:
@@ -73,14 +72,15 @@ class Study:
         declare_config(command, TrainConfig())
         command.parse(required=["data", "workdir"])
         self.given = given = command.flags
-        self._name, self._folder = name, Path(given.workdir) / ("quick" if given.quick else "")
+        self._folder = Path(given.workdir) / ("quick" if given.quick else "")
         check_folder(self._folder)
         self._config = dataclasses.replace(given.config, **(_QUICK_CONFIG if given.quick else {}))
-        self._models = {class_name(model.label): model for model in map(load_model, given.model)}
+        self._models = {class_name(each.label): each for each in map(_load_hierarchy, given.model)}
         test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS)
         named = [label for label in test.labels if label] or ["object"]
         self.labels = list(map(class_name, given.label or self._models or named))
         self.test = self._sampled(test)
+        self.write = Results(self._folder / name, self.test).write
 
     def model(self, label: str, **changes: Any) -> Hierarchy:
         """Returns the model of a class with some changes to the config, training it if need be."""
@@ -88,7 +88,7 @@ class Study:
         if config == self._config and label in self._models:
             return self._models[label]
         data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
-        return train_in(folder, self._sampled(data), label, config)
+        return cast(Hierarchy, train_in(folder, self._sampled(data), label, config))
 
     def training_seconds(self, label: str, **changes: Any) -> float | None:
         """Returns how long that model took to train, or None if it was given."""
@@ -96,23 +96,6 @@ class Study:
         return (
             None if config == self._config and label in self._models else training_seconds(folder)
         )
-
-    def write(
-        self, results: Any, *, table: Sequence[Sequence[Any]] = (), figure: Figure | None = None
-    ) -> None:
-        """Writes the JSON, with a Markdown table whose first row is its header, or a figure."""
-        stem = self._folder / self._name
-        record = {"split": self.test.split, "images": len(self.test), "results": results}
-        write_file(f"{stem}.json", json.dumps(record, default=lambda a: a.tolist()).encode())
-        if table:
-            rows = [[_cell(value) for value in row] for row in table]
-            rows.insert(1, ["---"] * len(rows[0]))
-            text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-            write_file(f"{stem}.md", text.encode())
-            print(text, end="")
-        if figure:
-            save_figure(figure, f"{stem}.png")
-        say(f"wrote {stem}.*")
 
     def _variant(self, label: str, changes: dict[str, Any]) -> tuple[Path, TrainConfig]:
         real = [f"{k}={v}" for k, v in sorted(changes.items()) if getattr(self._config, k) != v]
@@ -131,18 +114,14 @@ class Study:
         return dataclasses.replace(data, photos=tuple(photos))
 
 
+def _load_hierarchy(source: str) -> Hierarchy:
+    if not isinstance(model := load_model(source), Hierarchy):
+        raise InputError(f"{source}: it is a star model, and this experiment needs a hierarchy")
+    return model
+
+
 def launch(
     main: Callable[[Command], None], doc: str | None, argv: Sequence[str] | None = None
 ) -> int:
     """Runs an experiment as a command, and returns the exit status."""
     return run(lambda: main(Command(doc, sys.argv[1:] if argv is None else argv)))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.3f}"
-    return (
-        ""
-        if value is None
-        else "".join(f"\\{c}" if c in "\\|<[*`" else c for c in " ".join(str(value).split()))
-    )

@@ -15,6 +15,7 @@ import numpy as np
 from absl import flags
 
 from dpmjax.cli.command import Command
+from dpmjax.detection.detector import Detector
 from dpmjax.experiments import measure
 from dpmjax.experiments.study import Study, launch
 
@@ -40,7 +41,7 @@ def main(command: Command) -> None:
         shared = {
             "trained_with": inference,
             "dense_work": measure.dense_work(model, study.test),
-            "pyramid_ms": measure.pyramid_milliseconds(model, study.test),
+            "pyramid_ms": measure.pyramid_milliseconds(Detector(model), study.test),
         }
         # The first four run together, to share the pyramid.
         *usual, few = (dataclasses.replace(model, method=each) for each in _METHODS.values())

@@ -32,6 +32,10 @@ MIRRORED_CHANNELS = np.array(
 _CLIP = 0.2
 _NORM_EPSILON = 1e-4
 _TEXTURE_WEIGHT = 0.2357
+# Every channel lies between zero and these.
+CHANNEL_MAXIMA = np.repeat(
+    np.float32([2 * _CLIP, ORIENTATIONS * _CLIP * _TEXTURE_WEIGHT, 1]), [27, 4, 1]
+)
 # Normals of the borders between the first quadrant's bins. The reference rounds its unit vectors
 # to four decimals; as whole numbers they make the comparison exact on 8-bit pixels.
 _ANGLES = np.arange(5) * np.pi / 9

@@ -96,6 +96,12 @@ class Plan:
     bucket: int = dataclasses.field(metadata={"static": True})
     lanes: int = dataclasses.field(metadata={"static": True})
 
+    def fill(self, bucket: int) -> float:
+        """Returns the larger of the shares of a bucket's pixels and cells that the plan needs."""
+        height, width = np.asarray(self.images.shape).T
+        pixels, room = 3 * int(np.sum(height * row_stride(width), dtype=np.int64)), capacity(bucket)
+        return max(pixels / room.pixels, int(self.strip_passes[-1]) / room.strip_rows)
+
 
 class Capacity(NamedTuple):
     """Buffer sizes: bytes of photo, resampled values, and rows of strips."""

@@ -5,6 +5,7 @@ ribbon. So levels of any shape are computed by the same loop, with little paddin
 """
 
 import dataclasses
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpmjax.chunks import Array, for_each_chunk, read_runs
+from dpmjax.chunks import Array, ceil_div, for_each_chunk, read_runs
 from dpmjax.features.hog import (
     CHANNELS,
     OUTSIDE_CELL,
@@ -64,6 +65,12 @@ class Pyramid:
             corner: [..., 2] each window's top left cell.
             shape: The windows' rows and columns.
         """
+        return self.joined(*self.address_terms(level, corner, shape))
+
+    def address_terms(
+        self, level: Array, corner: Array, shape: tuple[int, int]
+    ) -> tuple[Array, Array]:
+        """Returns `addresses` as a term for each row [..., rows] and column [..., columns]."""
         # A pyramid on the host stays there, so that looking at its levels compiles nothing.
         xp = self.cells.__array_namespace__()
         stored = xp.asarray(self.levels.grid)[level] - 2
@@ -74,9 +81,18 @@ class Pyramid:
         outside = len(self.cells) - 1
         across = xp.where((x >= 0) & (x < stored[..., 1:]), across, outside)
         down = xp.where((y >= 0) & (y < stored[..., :1]), y * STRIP_COLUMNS, outside)
-        if xp is not np:
-            down, across = lax.optimization_barrier((down, across))
-        return xp.minimum(down[..., :, None] + across[..., None, :], outside)
+        return (down, across) if xp is np else lax.optimization_barrier((down, across))
+
+    def joined(self, down: Array, across: Array) -> Array:
+        """Makes `addresses` of their terms."""
+        return (down[..., :, None] + across[..., None, :]).clip(max=len(self.cells) - 1)
+
+    @property
+    def used_cells(self) -> jax.Array:
+        """[] how many of `cells` hold levels. The rest, but for the last, are never read."""
+        rows, columns = jnp.maximum(jnp.asarray(self.levels.grid) - 2, 0).T
+        strip_rows = (rows + STRIP_HALO) * ceil_div(columns, STRIP_COLUMNS)
+        return jnp.max(self.levels.first_row + strip_rows) * STRIP_COLUMNS
 
     @property
     def scales(self) -> np.ndarray:
@@ -104,6 +120,37 @@ def hog_pyramid(
     plan = plan_pyramid(shape, levels, levels_per_octave, extra_octave=extra_octave)
     cells = jax.jit(build_pyramid)(pack_photo(image, plan.bucket), plan).cells
     return Pyramid(cells, plan.levels, plan.lanes)
+
+
+def pyramid_from_levels(
+    levels: Mapping[int, Array], *, levels_per_octave: int = 10, outside: Array = OUTSIDE_CELL
+) -> Pyramid:
+    """Makes a pyramid of your own features. Differentiable in them.
+
+    Args:
+        levels: Features [rows, columns, channels] by level number k, whose cells have
+            8 * 2^(k / levels_per_octave) pixels. Like `hog`'s, they start one cell into the image.
+        levels_per_octave: How much the number grows as the cells double.
+        outside: [channels] the features of every cell beyond a level.
+    """
+    numbers = sorted(levels)
+    chex.assert_shape(list(levels.values()), (None, None, len(outside)))
+    xp = levels[numbers[0]].__array_namespace__()
+    ribbons = []
+    for number in numbers:
+        rows, columns, channels = levels[number].shape
+        padded = xp.pad(levels[number], [(0, STRIP_HALO), (0, -columns % STRIP_COLUMNS), (0, 0)])
+        strips = padded.reshape(rows + STRIP_HALO, -1, STRIP_COLUMNS, channels).swapaxes(0, 1)
+        ribbons.append(strips.reshape(-1, channels))
+    finer = [number - levels_per_octave for number in numbers]
+    table = Levels(
+        number=np.array(numbers, np.int32),
+        grid=np.array([levels[number].shape[:2] for number in numbers], np.int32) + 2,
+        cell_size=(CELL_SIZE * 2 ** (np.array(numbers) / levels_per_octave)).astype(np.float32),
+        finer=np.array([numbers.index(k) if k in levels else -1 for k in finer], np.int32),
+        first_row=np.cumsum([0, *map(len, ribbons[:-1])], dtype=np.int32) // STRIP_COLUMNS,
+    )
+    return Pyramid(xp.concat([*ribbons, outside[None]]).astype(np.float32), table, 1)
 
 
 def pack_photo(image: Array, bucket: int) -> Array:

@@ -78,6 +78,12 @@ class Dataset:
         """The classes that occur, in alphabetical order."""
         return sorted({class_name(each.label) for photo in self.photos for each in photo.objects})
 
+    def spread(self, count: int) -> "Dataset":
+        """Returns at most `count` of the photos, evenly spaced."""
+        count = min(count, len(self))
+        indices = ((2 * step + 1) * len(self) // (2 * count) for step in range(count))
+        return dataclasses.replace(self, photos=tuple(self.photos[index] for index in indices))
+
     def count(self, label: str) -> int:
         """Returns the number of boxes of a class that are not marked difficult."""
         return sum(int(np.sum(~photo.boxes(label)[1])) for photo in self.photos)

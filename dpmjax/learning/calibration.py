@@ -1,28 +1,39 @@
 """Learns a model's cascade thresholds and its default method from photos."""
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 
-from dpmjax.detection.detector import Detections, Detector
+from dpmjax.detection.detections import Detections
+from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
 from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate
 from dpmjax.io.dataset import Dataset
+from dpmjax.learning.codebook import learn_codebook
+from dpmjax.learning.star_calibration import learn_star_cascade
+from dpmjax.learning.thresholds import stage_thresholds
+from dpmjax.models.families import Model
 from dpmjax.models.hierarchy import Cascade, Hierarchy
+from dpmjax.models.star import Star
 
 TOLERATED_AP_LOSS = 0.01
 _FINALS = np.round(np.arange(WHOLE_CURVE_THRESHOLD, 2.01, 0.05), 2).astype(np.float32)
-# The least of n partial scores prunes about 1 / (n + 1) of unseen detections.
 _MIN_DETECTIONS = 50
-# The share of detections that a stage may prune. With none, one outlier would set the threshold,
-# and more photos would only make the cascade slower.
 _PRUNED_SHARE = 0.01
-_FASTEST_FIRST = ("cf-cascade", "cf", "cf-exact")
+_FASTEST_FIRST = {
+    Hierarchy: ("cf-cascade", "cf", "cf-exact"),
+    Star: ("cascade-pca", "cascade-bounds"),
+}
+
+Family = TypeVar("Family", bound=Model)
 
 
-def calibrate(model: Hierarchy, data: Dataset, *, label: str | None = None) -> Hierarchy:
-    """Returns a copy of the model that can run `cf-cascade` and defaults to a fast method.
+def calibrate(
+    model: Family, data: Dataset, *, label: str | None = None, codewords: int | None = None
+) -> Family:
+    """Returns a copy of the model that can run its cascades and defaults to a fast method.
 
     Use photos that the model was not trained on, since those score too high. The cascade needs no
     labels. The default method is chosen only if `data` has boxes of the class.
@@ -31,16 +42,23 @@ def calibrate(model: Hierarchy, data: Dataset, *, label: str | None = None) -> H
         model: The model.
         data: The photos.
         label: The data's name for the class, if it is not the model's.
+        codewords: If given, a star model gets a codebook of this size, learned from the photos.
     """
     if label is not None:
         data.require(label)
+    if codewords is not None:
+        if not isinstance(model, Star):
+            raise InputError(f"the {model.label} model is a hierarchy, which uses no codebook")
+        model = dataclasses.replace(model, codebook=learn_codebook(data, codewords))
     model = with_cascade(model, data)
     label = label or model.label
     return with_fastest_method(model, data, label) if data.count(label) else model
 
 
-def with_cascade(model: Hierarchy, data: Dataset) -> Hierarchy:
-    """Learns stage thresholds from every detection that `cf` makes, right or wrong."""
+def with_cascade(model: Family, data: Dataset) -> Family:
+    """Learns stage thresholds from every detection of an unpruned search, right or wrong."""
+    if isinstance(model, Star):
+        return dataclasses.replace(model, cascade=learn_star_cascade(model, data, _FINALS))
     detector = Detector(model, method="cf", threshold=-np.inf)
     [found] = detect_in_photos(detector, data)
     if not any(map(len, found)):
@@ -49,14 +67,21 @@ def with_cascade(model: Hierarchy, data: Dataset) -> Hierarchy:
     return dataclasses.replace(model, cascade=Cascade(_FINALS, np.stack(stages, axis=1)))
 
 
-def with_fastest_method(model: Hierarchy, data: Dataset, label: str) -> Hierarchy:
+def with_fastest_method(model: Family, data: Dataset, label: str) -> Family:
     """Defaults to the fastest method that keeps the AP of `exact` at the model's threshold."""
 
     def ap(method: str) -> float:
         return evaluate(model, data, label=label, method=method, threshold=model.threshold).ap
 
+    # A star's cascade that has nothing to prune with is slower than `exact`.
+    if isinstance(model, Star) and not (
+        model.cascade and model.cascade.at(model.threshold)[1].scores.min() > -np.inf
+    ):
+        return dataclasses.replace(model, method="exact")
     enough = ap("exact") - TOLERATED_AP_LOSS
-    method = next((method for method in _FASTEST_FIRST if ap(method) >= enough), "exact")
+    method = next(
+        (method for method in _FASTEST_FIRST[type(model)] if ap(method) >= enough), "exact"
+    )
     return dataclasses.replace(model, method=method)
 
 
@@ -71,12 +96,12 @@ def working_threshold(curve: Curve) -> float:
 def _stage_thresholds(found: list[Detections], component: int) -> np.ndarray:
     """Returns, for each final threshold, the partial scores [depth - 1] that nearly all reach."""
     partial = np.concatenate([each.partial_scores[each.components == component] for each in found])
-    if len(partial) < _MIN_DETECTIONS:
-        return np.full((len(_FINALS), partial.shape[1] - 1), -np.inf, np.float32)
     partial = partial[np.argsort(-partial[:, -1], kind="stable")]
-    counts = np.maximum(np.searchsorted(-partial[:, -1], -_FINALS), _MIN_DETECTIONS)
-    stages = np.stack(
-        [np.quantile(partial[:n, :-1], _PRUNED_SHARE, axis=0, method="lower") for n in counts]
+    return stage_thresholds(
+        partial[:, -1],
+        partial[:, :-1],
+        finals=_FINALS,
+        least=_MIN_DETECTIONS,
+        fewest=_MIN_DETECTIONS,
+        share=_PRUNED_SHARE,
     )
-    # A lower final threshold must never prune more than a higher one.
-    return np.minimum.accumulate(stages[::-1])[::-1]

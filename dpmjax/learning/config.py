@@ -4,7 +4,8 @@ import dataclasses
 import math
 
 from dpmjax.errors import InputError
-from dpmjax.models.hierarchy import MAX_LEVELS_PER_OCTAVE, METHODS, Geometry
+from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE
+from dpmjax.models.hierarchy import Geometry, Hierarchy
 
 
 @dataclasses.dataclass
@@ -86,7 +87,7 @@ class TrainConfig:
         choices = {
             "mirror": ("latent", "symmetric", "none"),
             "inference": ("cf", "exact"),
-            "method": METHODS,
+            "method": Hierarchy.METHODS,
         }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed and value is not None:

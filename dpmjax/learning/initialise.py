@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dpmjax.detection.programs import with_part_levels
+from dpmjax.detection.layout import with_finer_levels
 from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
@@ -77,7 +77,7 @@ def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.nd
         root_entry = np.array([geometry.depth - 1], np.int32)
         return layout.examples(component, False, pyramid, root_entry, places[None].astype("i4"))[0]
 
-    levels = with_part_levels(geometry, [geometry.depth - 1], per_octave=1)
+    levels = with_finer_levels([geometry.depth - 1], geometry.depth, per_octave=1)
     return scan(warped, plan_pieces(size[::-1], levels, per_octave=1), extract)[0]
 
 

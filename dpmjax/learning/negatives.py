@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Collection, Container
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from dpmjax.detection import programs
 from dpmjax.detection.boxes import clip_boxes, iou
-from dpmjax.detection.scan import plan_pieces, scan
+from dpmjax.detection.hierarchy_search import lay_out_roots
+from dpmjax.detection.scan import scan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.cache import NegativeKey
@@ -60,17 +60,8 @@ def mine(
     the `quota` equally, so that each piece of the pyramid is done with after one visit.
     """
     image, objects = background.read(model.label)
-    shape, per_octave = (image.shape[0], image.shape[1]), config.levels_per_octave
-    numbers = [
-        [
-            k
-            for k in programs.root_levels(each, shape, per_octave, model.min_size)
-            if k % per_octave in steps
-        ]
-        for each in layout.geometries
-    ]
-    levels = programs.with_part_levels(layout.geometries[0], chain(*numbers), per_octave)
-    plans = plan_pieces(shape, levels, per_octave)
+    shape = image.shape[0], image.shape[1]
+    plans, places = lay_out_roots(model, shape, config.inference, frozenset(steps))
 
     def key(
         view: programs.View, numbers: np.ndarray, found: Hypotheses[np.ndarray], slot: int
@@ -94,7 +85,7 @@ def mine(
         candidates: list[tuple[float, int, int]] = []
         for position, view in enumerate(views):
             geometry = view.component.geometry
-            roots = programs.roots_for(geometry, plan, config.inference, numbers[view.number])
+            roots = places[index][view.number]
             found = programs.search(view.component, pyramid, roots, config.inference)
             slots = np.flatnonzero(found.scores > HARD)
             boxes = np.asarray(

@@ -58,7 +58,7 @@ def train(
         if on_round:
             on_round(result)
 
-    model = calibration.with_cascade(result.model, held_out or _spread(data, _MAX_HELD_OUT_PHOTOS))
+    model = calibration.with_cascade(result.model, held_out or data.spread(_MAX_HELD_OUT_PHOTOS))
     threshold = config.threshold
     if held_out:
         curve = evaluate(model, held_out).classes[0].curve
@@ -81,15 +81,8 @@ def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, 
     # Taking evenly from a list sorted by the number of boxes keeps the share of each kind.
     shuffled = [data.photos[i] for i in np.random.default_rng(config.seed).permutation(len(data))]
     shuffled.sort(key=lambda photo: np.sum(~photo.boxes(label)[1]))
-    held_out = _spread(Dataset(tuple(shuffled), data.name), count)
+    held_out = Dataset(tuple(shuffled), data.name).spread(count)
     if not _MIN_HELD_OUT_BOXES <= held_out.count(label) <= data.count(label) / 2:
         held_out = Dataset((), data.name)
     taken = set(held_out.photos)
     return Dataset(tuple(p for p in data.photos if p not in taken), data.name), held_out
-
-
-def _spread(data: Dataset, count: int) -> Dataset:
-    """Returns at most `count` photos, evenly spaced."""
-    count = min(count, len(data))
-    indices = ((2 * step + 1) * len(data) // (2 * count) for step in range(count))
-    return Dataset(tuple(data.photos[index] for index in indices), data.name)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from dpmjax.detection import programs
 from dpmjax.detection.boxes import area, clip_boxes, iou
+from dpmjax.detection.layout import level_of_height, levels_between, with_finer_levels
 from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
@@ -41,8 +42,8 @@ def best_placement(
     halvings = max(finest // per_octave, 0)
     crop, box = _crop(image, box, _CONTEXT_CELLS * root_cell, 2**halvings)
     numbers = [[number - halvings * per_octave for number in each] for each in candidates]
-    levels = programs.with_part_levels(layout.geometries[0], chain(*numbers), per_octave)
-    [plan] = plan_pieces((crop.shape[0], crop.shape[1]), levels, per_octave, whole=True)
+    levels = with_finer_levels(chain(*numbers), config.depth, per_octave)
+    [plan] = plan_pieces((crop.shape[0], crop.shape[1]), levels, per_octave, split="whole")
     centre = (box[1] + box[3]) / 2, (box[0] + box[2]) / 2
 
     def visit(pyramid: Pyramid, _: int) -> Example | None:
@@ -88,11 +89,13 @@ def _levels_near(
     geometry: Geometry, box: np.ndarray, min_size: float | None, config: TrainConfig
 ) -> range:
     per_octave = config.levels_per_octave
-    height = _matching_cell(geometry, box) * geometry.shape[0]
-    middle = round(programs.level_of_height(geometry, height, per_octave))
-    first = programs.first_root_level(geometry, per_octave, min_size)
+    rows = geometry.shape[0]
+    middle = round(level_of_height(rows, _matching_cell(geometry, box) * rows, per_octave))
     steps = round(_SCALE_RANGE * per_octave)
-    return range(max(middle - steps, first), middle + steps + 1)
+    levels = levels_between(
+        rows, per_octave, min_size or geometry.native_height, None, middle + steps
+    )
+    return range(max(middle - steps, levels.start), levels.stop)
 
 
 def _crop(

@@ -13,7 +13,7 @@ from dpmjax.io.model_file import load_model, save_model
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.pipeline import train
 from dpmjax.learning.trainer import Round
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.models.families import Model
 
 MODEL_FILE = "model.safetensors"
 _SETTINGS_FILE = "settings.json"
@@ -21,7 +21,7 @@ _ROUNDS_FILE = "rounds.json"
 _LAST_ROUND_FILE = "last-round.safetensors"
 
 
-def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Hierarchy:
+def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Model:
     """Trains in a folder, or returns the model that the same settings already made there.
 
     A folder that holds the work of other settings or data is refused.

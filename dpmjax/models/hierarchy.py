@@ -17,12 +17,10 @@ from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS
 from dpmjax.features.plan import CELL_SIZE
 
 LINKS = ("lateral", "tree", "rigid")
-METHODS = ("exact", "cf", "cf-cascade", "cf-exact")
 QUADRANTS = np.array([[0, 0], [0, 1], [1, 1], [1, 0]])
 MAX_DEPTH = 4
 MAX_FILTER_CELLS = 144
 MAX_WINDOW = 9
-MAX_LEVELS_PER_OCTAVE = 32
 
 _STATIC = {"static": True}
 
@@ -195,3 +193,16 @@ class Hierarchy:
     threshold: float = dataclasses.field(default=-0.5, metadata=_STATIC)
     min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
     levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
+
+    METHODS = ("exact", "cf", "cf-cascade", "cf-exact")
+    CALIBRATED_METHODS = ("cf-cascade",)
+
+    @property
+    def geometries(self) -> tuple[Geometry, ...]:
+        """The structure of each component."""
+        return tuple(each.geometry for each in self.components)
+
+    @property
+    def native_heights(self) -> list[int]:
+        """Each component's least height in pixels that needs no enlarged image."""
+        return [each.native_height for each in self.geometries]

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dpmjax.detection.detector import Detections
+from dpmjax.detection.detections import Detections
 from dpmjax.io.images import as_rgb
 
 _COLOURS = ("#ff3b30", "#00c853", "#ffab00", "#d500f9", "#00b8d4", "#ff6d00")

@@ -1,4 +1,4 @@
-"""Draws a hierarchy: its filters at each resolution, and its springs."""
+"""Draws a model: its filters at each resolution, and its springs."""
 
 import io
 
@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
 
-from dpmjax.models.hierarchy import Component, Hierarchy, parts_at
+from dpmjax.models.families import Model
+from dpmjax.models.hierarchy import Component, parts_at
+from dpmjax.models.star import PART_SIDE, Star, StarComponent
 
 _GLYPH = 21
 _DRAWN_COST = 0.01
@@ -21,25 +23,26 @@ class _Picture(Figure):
         return content.getvalue()
 
 
-def draw_model(model: Hierarchy) -> Figure:
+def draw_model(model: Model) -> Figure:
     """Returns a row of pictures for each component: the filters of each depth, then the springs."""
-    shapes = np.array([component.geometry.shape for component in model.components])
+    shapes = np.array([each.shape for each in model.geometries])
     aspects = shapes[:, 0] / shapes[:, 1]
-    panels = model.components[0].geometry.depth + 1
+    panels = 3 if isinstance(model, Star) else model.geometries[0].depth + 1
     width = min(3.2, 5.5 / aspects.max())
     figure = _Picture(
         (width * panels + 0.4, (width * aspects + 0.5).sum() + 0.7), layout="constrained"
     )
     figure.suptitle(model.label, parse_math=False)
     rows = figure.subplots(len(shapes), panels, squeeze=False, height_ratios=aspects)
-    for component, row in zip(model.components, rows, strict=True):
-        for depth, axes in enumerate(row[:-1]):
-            draw_filters(axes, component, depth)
-        _draw_springs(row[-1], component)
-    figure.supxlabel(
-        f"Ellipses: the move that costs {_DRAWN_COST}. Red: lateral links, thicker if stiffer.",
-        fontsize="small",
-    )
+    for number, row in enumerate(rows):
+        if isinstance(model, Star):
+            _draw_star(row, model.components[number], model.reach)
+        else:
+            for depth, axes in enumerate(row[:-1]):
+                draw_filters(axes, model.components[number], depth)
+            _draw_springs(row[-1], model.components[number])
+    links = "" if isinstance(model, Star) else " Red: lateral links, thicker if stiffer."
+    figure.supxlabel(f"Ellipses: the move that costs {_DRAWN_COST}.{links}", fontsize="small")
     return figure
 
 
@@ -57,18 +60,38 @@ def filter_picture(weights: np.ndarray) -> np.ndarray:
 
 def draw_filters(axes: Axes, component: Component, depth: int) -> None:
     """Draws the filters of one depth where they rest."""
-    rows, columns = component.geometry.shape
-    parts = parts_at(depth)
-    whole = np.zeros((rows << depth, columns << depth, component.filters.shape[-1]))
-    places = component.geometry.rest_places[parts]
-    for weights, (y, x) in zip(component.filters[parts], places, strict=True):
-        whole[y : y + rows, x : x + columns] = weights
+    geometry, parts = component.geometry, parts_at(depth)
+    shape = np.multiply(geometry.shape, 2**depth)
+    _draw_placed(axes, np.asarray(component.filters[parts]), geometry.rest_places[parts], shape)
+
+
+def _draw_placed(axes: Axes, filters: np.ndarray, places: np.ndarray, shape: np.ndarray) -> None:
+    """Draws filters [n, rows, columns, 32] at places [n, 2] in an area of `shape` cells."""
+    rows, columns = filters.shape[1:3]
+    places = places - np.minimum(places.min(axis=0), 0)
+    height, width = np.maximum(shape, places.max(axis=0) + filters.shape[1:3])
+    picture = np.zeros((height * _GLYPH, width * _GLYPH))
+    for weights, (y, x) in zip(filters, places, strict=True):
+        under = picture[y * _GLYPH : (y + rows) * _GLYPH, x * _GLYPH : (x + columns) * _GLYPH]
+        np.maximum(under, filter_picture(weights), out=under)
         axes.add_patch(Rectangle((x, y), columns, rows, fill=False, color="#2196f3", linewidth=0.7))
-    picture = filter_picture(whole)
     brightest = np.percentile(picture, 99.8) or 1
-    axes.imshow(picture, "gray", vmin=0, vmax=brightest, extent=(0, whole.shape[1], len(whole), 0))
-    axes.set_title(f"{4**depth} parts" if depth else "root", fontsize="medium")
+    axes.imshow(picture, "gray", vmin=0, vmax=brightest, extent=(0, width, height, 0))
+    axes.set_title(f"{len(filters)} parts" if len(filters) > 1 else "root", fontsize="medium")
     axes.set_axis_off()
+
+
+def _draw_star(row: list[Axes], component: StarComponent, reach: int | None) -> None:
+    shape, anchors = np.array(component.geometry.shape), np.array(component.geometry.anchors)
+    _draw_placed(row[0], np.asarray(component.root)[None], np.zeros((1, 2), int), shape)
+    _draw_placed(row[1], np.asarray(component.filters), anchors, 2 * shape)
+    springs = np.asarray(component.springs)
+    centres = (anchors + PART_SIDE / 2 - component.slopes / (2 * springs)) / 2
+    moves = np.sqrt(_DRAWN_COST / springs).clip(max=reach)
+    for (y, x), (height, width) in zip(centres, moves, strict=True):
+        row[2].plot([shape[1] / 2, x], [shape[0] / 2, y], color="#2196f3", linewidth=0.7)
+        row[2].add_patch(Ellipse((x, y), width, height, color="#2196f3", alpha=0.35))
+    _frame_springs(row[2], component.geometry.shape)
 
 
 def _draw_springs(axes: Axes, component: Component) -> None:
@@ -86,6 +109,10 @@ def _draw_springs(axes: Axes, component: Component) -> None:
         moves = np.sqrt(_DRAWN_COST / np.maximum(component.springs[part - 1], 1e-9))
         height, width = 2 * np.minimum(moves, geometry.reach) * cell[part]
         axes.add_patch(Ellipse(centres[part], width, height, color="#2196f3", alpha=0.35))
-    axes.set(xlim=(0, geometry.shape[1]), ylim=(geometry.shape[0], 0), xticks=[], yticks=[])
+    _frame_springs(axes, geometry.shape)
+
+
+def _frame_springs(axes: Axes, shape: tuple[int, int]) -> None:
+    axes.set(xlim=(0, shape[1]), ylim=(shape[0], 0), xticks=[], yticks=[])
     axes.set_aspect("equal")
     axes.set_title("springs", fontsize="medium")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpmjax.chunks import Array
+from dpmjax.chunks import Array, take
 from dpmjax.features.pyramid import Pyramid
 
 
@@ -19,7 +19,7 @@ def responses(
     Args:
         filters: [parts, rows, columns, channels].
         pyramid: The features.
-        level: [n] the level of each window.
+        level: [n] or [parts, n] the level of each window.
         corners: [parts, n, 2] the top left place of each filter in each window.
         side: The number of places each way.
 
@@ -27,16 +27,14 @@ def responses(
         [parts, side, side, n].
     """
     parts, rows, columns, channels = filters.shape
-    chex.assert_shape(corners, (parts, len(level), 2))
+    chex.assert_shape(corners, (parts, level.shape[-1], 2))
     pyramid = jax.tree.map(jnp.asarray, pyramid)
     window = (side + rows - 1, side + columns - 1)
     addresses = lax.optimization_barrier(pyramid.addresses(level, corners, window))
     # Multiplying as the cells are gathered, with channels as vector lanes, is at least four times
     # faster on a CPU than gathering the windows for a convolution or a matrix product.
     products = (
-        jnp.asarray(pyramid.cells)
-        .at[addresses[..., y : y + side, x : x + side]]
-        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        take(pyramid.cells, addresses[..., y : y + side, x : x + side])
         * filters[:, None, None, None, y, x]
         for y in range(rows)
         for x in range(columns)

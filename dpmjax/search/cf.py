@@ -12,14 +12,15 @@ from dpmjax.models.hierarchy import Component, parts_at
 from dpmjax.scoring.filters import responses
 from dpmjax.scoring.placement import part_levels
 from dpmjax.scoring.siblings import first_maximum, place_children, unravel
-from dpmjax.search.roots import Hypotheses, Roots
+from dpmjax.scoring.tiles import Tiles
+from dpmjax.search.roots import Hypotheses
 
 # Hypotheses in a chunk, by depth. The last chunk's unused slots are wasted, most so at depth.
 _CHUNKS = (32, 16, 8, 2)
 
 
 def search_cf(
-    component: Component, pyramid: Pyramid, roots: Roots, stage_thresholds: Array | None = None
+    component: Component, pyramid: Pyramid, roots: Tiles, stage_thresholds: Array | None = None
 ) -> Hypotheses[jax.Array]:
     """Keeps the best root of each tile, then fixes each depth's parts before looking deeper.
 
@@ -54,7 +55,7 @@ def search_cf(
 def _pick_roots(
     component: Component,
     pyramid: Pyramid,
-    roots: Roots,
+    roots: Tiles,
     chunk: int,
     first: jax.Array,
     found: Hypotheses[jax.Array],

@@ -11,14 +11,15 @@ from dpmjax.models.hierarchy import Component, parts_at
 from dpmjax.scoring.filters import responses
 from dpmjax.scoring.placement import part_levels
 from dpmjax.scoring.siblings import place_children
-from dpmjax.search.roots import Hypotheses, Roots
+from dpmjax.scoring.tiles import Tiles
+from dpmjax.search.roots import Hypotheses
 
 # Neighbouring tiles both filter their common border, and larger tiles overshoot small levels.
 # Between four and eight roots a side the two wastes balance.
 EXACT_TILE = 6
 
 
-def search_exact(component: Component, pyramid: Pyramid, roots: Roots) -> Hypotheses[jax.Array]:
+def search_exact(component: Component, pyramid: Pyramid, roots: Tiles) -> Hypotheses[jax.Array]:
     """Finds the best placement of the parts for every root.
 
     Returns:

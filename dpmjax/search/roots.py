@@ -1,6 +1,5 @@
 """Where roots may stand, and the hypotheses that a search makes of them."""
 
-import dataclasses
 from collections.abc import Container
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,41 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpmjax.chunks import Array, Tiling, ceil_div
 from dpmjax.features.plan import Levels
 from dpmjax.models.hierarchy import Geometry
+from dpmjax.scoring.tiles import Tiles
 
 Stored = TypeVar("Stored", jax.Array, np.ndarray)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Roots:
-    """All the places of one component's root in a pyramid, cut into square tiles.
-
-    Attributes:
-        tiling: The tiles of each level.
-        origin: [entries, 2] the first place in each level.
-        extent: [entries, 2] the rows and columns of places in each level.
-        count: [] the number of tiles.
-        side: The places along a tile's side.
-        capacity: The tiles that a search has room for, at least `count`.
-    """
-
-    tiling: Tiling
-    origin: Array
-    extent: Array
-    count: Array
-    side: int = dataclasses.field(metadata={"static": True})
-    capacity: int = dataclasses.field(metadata={"static": True})
-
-    def locate(self, tiles: jax.Array) -> tuple[jax.Array, ...]:
-        """Returns the level [n], first place [n, 2] and valid places [side, side, n] of tiles."""
-        level, tile, exists = self.tiling.locate(tiles)
-        room = jnp.asarray(self.extent)[level] - tile * self.side
-        steps = jnp.arange(self.side)[:, None]
-        valid = (steps < room[:, 0])[:, None] & (steps < room[:, 1]) & exists
-        return level, jnp.asarray(self.origin)[level] + tile * self.side, valid
 
 
 class Hypotheses(NamedTuple, Generic[Stored]):
@@ -82,7 +51,7 @@ def plan_roots(
     numbers: Container[int] | None = None,
     around: tuple[float, float] | None = None,
     min_capacity: int = 1,
-) -> Roots:
+) -> Tiles:
     """Lists the roots of every level that has all the finer ones that its parts need.
 
     Args:
@@ -108,11 +77,5 @@ def plan_roots(
         cell_size = np.where(usable, levels.cell_size, 1)[:, None]
         nearest = np.round(np.divide(around, cell_size) - np.divide(geometry.shape, 2))
         origin, end = np.maximum(origin, nearest - 1), np.minimum(end, nearest + 2)
-    extent = (np.maximum(end - origin, 0) * usable[:, None]).astype(np.int32)
-    shape = ceil_div(extent, side)
-    ends = np.cumsum(shape.prod(axis=1), dtype=np.int32)
-    capacity = min_capacity
-    while capacity < ends[-1]:
-        capacity *= 2
-    tiling = Tiling(np.insert(ends[:-1], 0, 0), shape)
-    return Roots(tiling, origin.astype(np.int32), extent, np.asarray(ends[-1]), side, capacity)
+    extent = np.maximum(end - origin, 0) * usable[:, None]
+    return Tiles.covering(origin, extent, side, min_capacity)

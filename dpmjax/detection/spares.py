@@ -1,0 +1,37 @@
+"""Used device buffers. Faulting in the pages of a new one costs about as much as filling it."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+_KEPT_BYTES = 256 * 2**20
+_spares: collections.deque[tuple[Hashable, Any]] = collections.deque()
+_lock = threading.Lock()
+
+
+def take(key: Hashable, make: Callable[[], Any]) -> Any:
+    """Returns a pytree of arrays that was given back under `key`, or else a new one."""
+    with _lock:
+        for age, (name, buffers) in enumerate(_spares):
+            if name == key:
+                del _spares[age]
+                return buffers
+    return jax.device_put(make())
+
+
+def give(key: Hashable, buffers: Any) -> None:
+    """Keeps a pytree of arrays for whoever next asks for `key`."""
+    with _lock:
+        _spares.appendleft((key, buffers))
+
+
+def trim() -> None:
+    """Frees those that have waited longest, down to a bounded total."""
+    with _lock:
+        sizes = [sum(array.nbytes for array in jax.tree.leaves(each)) for _, each in _spares]
+        while sum(sizes) > _KEPT_BYTES:
+            sizes.pop()
+            _spares.pop()

@@ -1,0 +1,82 @@
+"""What the experiments on bounds share: flags, and calibrated models that are kept for reuse."""
+
+import hashlib
+from pathlib import Path
+
+import jax
+from absl import flags
+
+from dpmjax.cli.command import Command, check_folder
+from dpmjax.errors import InputError
+from dpmjax.experiments.results import Results
+from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
+from dpmjax.io.model_file import load_model, save_model
+from dpmjax.learning.calibration import with_cascade
+from dpmjax.models.star import Star
+
+
+class BoundsStudy:
+    """One run of one experiment.
+
+    Attributes:
+        given: The parsed flags.
+        models: The star models, as given.
+        test: The photos to measure on.
+        write: Writes the results.
+    """
+
+    def __init__(self, command: Command, name: str) -> None:
+        flag = command.flag
+        flag(flags.DEFINE_string, "data", None, "The data set, such as a VOC devkit.")
+        flag(
+            flags.DEFINE_list,
+            "model",
+            None,
+            "Star models, or folders of them. Commas join several.",
+        )
+        flag(flags.DEFINE_string, "workdir", None, "The folder for results and calibrated models.")
+        flag(flags.DEFINE_string, "train_split", None, "Default: train, or else trainval.")
+        flag(flags.DEFINE_string, "test_split", None, "Default: test, or else val.")
+        flag(flags.DEFINE_integer, "photos", 1000, "At most this many test photos.", 1)
+        flag(
+            flags.DEFINE_integer, "calibration_photos", 300, "At most this many to calibrate on.", 1
+        )
+        command.parse(required=["data", "model", "workdir"])
+        self.given = given = command.flags
+        self._folder = Path(given.workdir)
+        check_folder(self._folder)
+        self.models = [_load_star(path) for source in given.model for path in _files_at(source)]
+        self.test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS).spread(
+            given.photos
+        )
+        self.write = Results(self._folder / name, self.test).write
+
+    def calibrated(self, model: Star) -> Star:
+        """Returns a model with thresholds for its cascades, learning them once if it has none."""
+        if model.cascade:
+            return model
+        data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
+        data = data.spread(self.given.calibration_photos)
+        digest = hashlib.sha256(ascii([jax.tree.structure(model), data.photos]).encode())
+        for array in jax.tree.leaves(model):
+            digest.update(array.tobytes())
+        path = self._folder / "calibrated" / f"{digest.hexdigest()[:16]}.safetensors"
+        if not path.exists():
+            save_model(with_cascade(model, data), path)
+        return _load_star(str(path))
+
+
+def _files_at(source: str) -> list[str]:
+    """Lists a folder's models, but for the grammar model that voc-release5 keeps among them."""
+    if not Path(source).is_dir():
+        return [source]
+    files = (path for path in Path(source).iterdir() if path.suffix in (".mat", ".safetensors"))
+    if not (found := sorted(str(path) for path in files if "grammar" not in path.stem)):
+        raise InputError(f"{source}: no models in this folder")
+    return found
+
+
+def _load_star(source: str) -> Star:
+    if not isinstance(model := load_model(source), Star):
+        raise InputError(f"{source}: it is a hierarchy, and this experiment needs a star model")
+    return model

@@ -1,0 +1,47 @@
+"""Writes what an experiment measured: JSON, with a Markdown table or a figure."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from dpmjax.cli.command import say
+from dpmjax.io.dataset import Dataset
+from dpmjax.io.files import write_file
+from dpmjax.plots.saving import save_figure
+
+
+class Results(NamedTuple):
+    """The path of an experiment's files, without their endings, and the photos it measures on."""
+
+    stem: Path
+    test: Dataset
+
+    def write(
+        self, results: Any, *, table: Sequence[Sequence[Any]] = (), figure: Figure | None = None
+    ) -> None:
+        """Writes the JSON, with a Markdown table whose first row is its header, or a figure."""
+        stem = self.stem
+        record = {"split": self.test.split, "images": len(self.test), "results": results}
+        write_file(f"{stem}.json", json.dumps(record, default=lambda a: a.tolist()).encode())
+        if table:
+            rows = [[_cell(value) for value in row] for row in table]
+            rows.insert(1, ["---"] * len(rows[0]))
+            text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+            write_file(f"{stem}.md", text.encode())
+            print(text, end="")
+        if figure:
+            save_figure(figure, f"{stem}.png")
+        say(f"wrote {stem}.*")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return (
+        ""
+        if value is None
+        else "".join(f"\\{c}" if c in "\\|<[*`" else c for c in " ".join(str(value).split()))
+    )

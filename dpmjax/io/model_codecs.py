@@ -1,0 +1,160 @@
+"""Each family of models as named arrays and a description, and back with every check.
+
+docs/model-file.md describes the format.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpmjax.errors import InputError
+from dpmjax.features.hog import CHANNELS
+from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model
+from dpmjax.models.hierarchy import Cascade, Component, Geometry, Hierarchy
+from dpmjax.models.star import PCA_CHANNELS, Stages, Star, StarCascade, StarComponent, StarGeometry
+from dpmjax.scoring.bounds import MAX_CODEWORDS
+
+FORMAT_VERSION = 2
+
+Arrays = dict[str, np.ndarray]
+Description = dict[str, Any]
+
+
+def encode(model: Model) -> tuple[Description, Arrays]:
+    """Flattens a model whose arrays are on the host."""
+    is_star = isinstance(model, Star)
+    description = {
+        # The oldest version that can hold the model, so that as many releases as possible open it.
+        "version": 2 if is_star else 1,
+        "family": "star" if is_star else "hierarchy",
+        **{name: getattr(model, name) for name in _static_fields(type(model))},
+        "components": [dataclasses.asdict(each) for each in model.geometries],
+    }
+    leaves = jax.tree.leaves_with_path(model)
+    return description, {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.array(
+            leaf, np.float32, order="C"
+        )
+        for path, leaf in leaves
+    }
+
+
+def decode(description: Description, arrays: Arrays) -> Model:
+    """Rebuilds a model, and refuses one that is damaged or too new."""
+    if description["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"the model has format version {description['version']}, and this dpmjax reads up to "
+            f"{FORMAT_VERSION}: upgrade dpmjax"
+        )
+    require(description["family"] in ("hierarchy", "star"), "family")
+    model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
+    require(isinstance(model.label, str) and model.label, "label")
+    require(model.method in model.METHODS, "method")
+    require(model.cascade or model.method not in model.CALIBRATED_METHODS, "method")
+    require(math.isfinite(model.threshold), "threshold")
+    require(model.min_size is None or 1 <= model.min_size < math.inf, "min_size")
+    per_octave = model.levels_per_octave
+    require(
+        type(per_octave) is int and 1 <= per_octave <= MAX_LEVELS_PER_OCTAVE, "levels_per_octave"
+    )
+    return model
+
+
+def require(condition: Any, field: str) -> None:
+    """Refuses a model unless a condition on one of its fields holds."""
+    if not condition:
+        raise InputError(f"the model is damaged: bad {field}")
+
+
+def _hierarchy(description: Description, arrays: Arrays) -> Hierarchy:
+    components = []
+    for number, fields in enumerate(description["components"]):
+        pairs = {name: _pair(fields[name]) for name in ("shape", "overhang")}
+        require(all(type(fields[n]) is int for n in ("depth", "window", "root_block")), "geometry")
+        components.append(_filled(Component.zeros(Geometry(**(fields | pairs))), number, arrays))
+    require(len({each.geometry.depth for each in components}) == 1, "components")
+    cascade = None
+    if "cascade.finals" in arrays:
+        finals = _finals(arrays)
+        shape = len(finals), len(components), components[0].geometry.depth - 1
+        cascade = Cascade(finals, _thresholds(arrays, "cascade.stages", shape))
+    require(isinstance(description["mirror"], bool), "mirror")
+    defaults = {name: description[name] for name in _static_fields(Hierarchy)}
+    return Hierarchy(tuple(components), cascade, **defaults)
+
+
+def _star(description: Description, arrays: Arrays) -> Star:
+    geometries = [
+        StarGeometry(_pair(fields["shape"]), tuple(map(_pair, fields["anchors"])))
+        for fields in description["components"]
+    ]
+    components = (
+        _filled(StarComponent.zeros(each), n, arrays) for n, each in enumerate(geometries)
+    )
+    require(isinstance(description["extra_octave"], bool), "extra_octave")
+    require(description["reach"] is None or type(description["reach"]) is int, "reach")
+    model = Star(tuple(components), **{name: description[name] for name in _static_fields(Star)})
+    model.check()
+
+    count, parts = len(geometries), len(geometries[0].anchors)
+    optional: dict[str, Any] = {}
+    if "regression" in arrays:
+        optional["regression"] = _finite(arrays, "regression", (count, 4, 2 * parts + 3))
+    if "codebook" in arrays:
+        words = len(np.atleast_1d(arrays["codebook"]))
+        require(1 <= words <= MAX_CODEWORDS, "codebook")
+        optional["codebook"] = _finite(arrays, "codebook", (words, CHANNELS))
+    if "cascade.finals" in arrays:
+        finals, order = _finals(arrays), _finite(arrays, "cascade.order", (count, parts))
+        require((np.sort(order) == np.arange(parts)).all(), "cascade.order")
+        full, pca = (
+            Stages(
+                _thresholds(arrays, f"cascade.{name}.scores", (len(finals), count, 1 + parts)),
+                _thresholds(arrays, f"cascade.{name}.moves", (len(finals), count, parts)),
+            )
+            for name in ("full", "pca")
+        )
+        axes = _finite(arrays, "cascade.axes", (CHANNELS, PCA_CHANNELS))
+        optional["cascade"] = StarCascade(finals, order.astype(np.int32), axes, full, pca)
+    return dataclasses.replace(model, **optional)
+
+
+def _static_fields(family: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(family) if field.metadata.get("static")]
+
+
+def _filled(zeros: Any, number: int, arrays: Arrays) -> Any:
+    """Fills a component of zeros with the arrays of the same names and shapes."""
+    weights = {
+        name: _finite(arrays, f"components.{number}.{name}", array.shape)
+        for name, array in vars(zeros).items()
+        if name != "geometry"
+    }
+    return dataclasses.replace(zeros, **weights)
+
+
+def _pair(values: Any) -> tuple[int, int]:
+    require(len(values) == 2 and all(type(value) is int for value in values), "geometry")
+    return values[0], values[1]
+
+
+def _finals(arrays: Arrays) -> np.ndarray:
+    finals = _finite(arrays, "cascade.finals", (arrays["cascade.finals"].size,))
+    require(len(finals) > 0 and (np.diff(finals) > 0).all(), "cascade.finals")
+    return finals
+
+
+def _finite(arrays: Arrays, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    array = _thresholds(arrays, name, shape)
+    require(np.isfinite(array).all(), name)
+    return array
+
+
+def _thresholds(arrays: Arrays, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an array that may hold minus infinity."""
+    array = arrays[name]
+    require(array.shape == shape and array.dtype == np.float32 and (array < np.inf).all(), name)
+    return array

@@ -1,0 +1,1 @@
+"""The searches of a mixture of stars. Pure JAX."""
