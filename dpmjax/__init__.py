@@ -9,6 +9,7 @@ from dpmjax.errors import InputError
 from dpmjax.evaluation.report import Report, evaluate
 from dpmjax.features.hog import hog
 from dpmjax.features.pyramid import Pyramid, hog_pyramid, pyramid_from_levels
+from dpmjax.hosts import join_hosts
 from dpmjax.io.dataset import Dataset, Labelled, Photo
 from dpmjax.io.images import read_image, sample_image
 from dpmjax.io.layouts import load_dataset
@@ -72,6 +73,7 @@ __all__ = [
     "hog",
     "hog_pyramid",
     "holder_bounds",
+    "join_hosts",
     "learn_codebook",
     "load_dataset",
     "load_model",

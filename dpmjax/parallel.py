@@ -1,13 +1,15 @@
-"""Host threads, and progress bars for the work that they do."""
+"""Host threads that each drive a device, and progress bars for the work that they do."""
 
 import collections
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+import jax
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
@@ -20,24 +22,53 @@ _local = threading.local()
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Generator[Result, None, None]:
-    """Maps in order on all cores, taking only a few items ahead of the results consumed.
+    """Maps in order on all cores and devices, taking only a few items ahead of the consumer.
 
     A compiled program releases the interpreter's lock, so threads do run side by side. Inside
     another such map the cores are busy already, and this one runs in its caller's thread.
+
+    Each thread has one of the local devices, or the caller's `jax.default_device` if it set one.
+    A sharded batch would hold every device until the slowest photo's loops had ended.
     """
-    if getattr(_local, "is_worker", False):
+    if hasattr(_local, "number"):
         yield from map(function, items)
         return
+    chosen = jax.default_device.value
+
+    def on_device(item: Item) -> Result:
+        devices = jax.local_devices()
+        with jax.default_device(chosen or devices[_local.number % len(devices)]):
+            return function(item)
+
     pending: collections.deque[Future[Result]] = collections.deque()
     try:
         for item in items:
-            pending.append(_workers(os.getpid()).submit(function, item))
+            pending.append(_workers(os.getpid()).submit(on_device, item))
             if len(pending) > 4 * thread_count():
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         wait([future for future in pending if not future.cancel()])
+
+
+def current_device() -> jax.Device:
+    """Returns the device of this thread."""
+    return jax.default_device.value or jax.local_devices()[0]
+
+
+class OnEachDevice(Generic[Item]):
+    """A pytree that is copied once to each device that asks for it."""
+
+    def __init__(self, tree: Item) -> None:
+        self._tree = jax.device_get(tree)
+        self._copies: dict[jax.Device, Item] = {}
+
+    def here(self) -> Item:
+        """Returns the copy on this thread's device."""
+        if (device := current_device()) not in self._copies:
+            self._copies[device] = jax.device_put(self._tree)
+        return self._copies[device]
 
 
 def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:
@@ -48,10 +79,13 @@ def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iter
 def thread_count() -> int:
     """Returns how many threads `in_parallel` uses."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
+    # Every device gets the same number.
+    devices = jax.local_device_count()
+    return max(min(cores or 1, _MAX_THREADS) // devices, 1) * devices
 
 
 @functools.cache
 def _workers(process: int) -> ThreadPoolExecutor:
     """Returns the threads of a process: a forked child inherits the pool but not its threads."""
-    return ThreadPoolExecutor(thread_count(), "dpmjax", lambda: setattr(_local, "is_worker", True))
+    numbers = itertools.count()
+    return ThreadPoolExecutor(thread_count(), "dpmjax", lambda: setattr(_local, "number", next(numbers)))

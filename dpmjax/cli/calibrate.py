@@ -29,7 +29,9 @@ def main(command: Command) -> None:
         "Also learn a codebook of this size for a star model's bounds. The bundled one has 256.",
     )
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
+    shared_flags.declare_hosts(command)
     command.parse(required=["data", "model", "output"])
+    shared_flags.join(command)
     given = command.flags
     check_output(given.output, ".safetensors")
     model = load_model(given.model)

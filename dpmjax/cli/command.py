@@ -13,6 +13,7 @@ import jax
 from absl import flags
 
 from dpmjax.errors import InputError
+from dpmjax.program_cache import keep_programs_in
 
 
 class Command:
@@ -130,3 +131,5 @@ def _cache_compilations() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if jax.config.values["jax_enable_compilation_cache"]:
+            keep_programs_in(folder)

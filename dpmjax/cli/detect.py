@@ -19,7 +19,8 @@ from dpmjax.errors import InputError
 from dpmjax.io.files import naming, write_file
 from dpmjax.io.images import images_in, read_image, write_image
 from dpmjax.io.model_file import load_model
-from dpmjax.parallel import in_parallel, progress
+from dpmjax.hosts import on_all_hosts
+from dpmjax.parallel import progress
 from dpmjax.plots.detections import draw_detections
 
 
@@ -33,7 +34,9 @@ def main(command: Command) -> int:
         flags.DEFINE_string, "draw", None, "A folder for copies with the detections drawn."
     )
     shared_flags.declare_options(command, "the model's working point")
+    shared_flags.declare_hosts(command)
     paths = command.parse(required=["model"], positional="an image file or a folder")
+    shared_flags.join(command)
     given = command.flags
     check_output(given.output, ".json")
     detector = Detector(list(map(load_model, given.model)), **shared_flags.options(command))
@@ -54,7 +57,7 @@ def main(command: Command) -> int:
         return rows, None
 
     # A lone image is better split between the cores than given to one of them.
-    results = in_parallel(process, images) if len(images) > 1 else map(process, images)
+    results = on_all_hosts(process, images) if len(images) > 1 else map(process, images)
     rows, failures = [], 0
     for image_rows, error in progress(results, "detecting", len(images)):
         rows += image_rows

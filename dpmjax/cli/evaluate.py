@@ -40,7 +40,9 @@ def main(command: Command) -> None:
         "A folder for the detections in the VOC devkit's format. The split needs no labels.",
     )
     shared_flags.declare_options(command, f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
+    shared_flags.declare_hosts(command)
     command.parse(required=["data", "model"])
+    shared_flags.join(command)
     given, options = command.flags, shared_flags.options(command)
     check_output(given.output, ".json")
     models = list(map(load_model, given.model))

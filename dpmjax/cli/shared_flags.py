@@ -7,6 +7,8 @@ from absl import flags
 
 from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
+from dpmjax.errors import InputError
+from dpmjax.hosts import join_hosts
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import load_dataset
 from dpmjax.models.families import ALL_METHODS
@@ -74,3 +76,27 @@ def dataset(command: Command, splits: Sequence[str]) -> Dataset:
     """Loads the data set that the flags name."""
     given = command.flags
     return load_dataset(given.data, given.split, images=given.images, prefer=splits)
+
+
+def declare_hosts(command: Command) -> None:
+    """Declares the flags that spread a command over several hosts."""
+    flag = command.flag
+    flag(
+        flags.DEFINE_string,
+        "coordinator",
+        None,
+        "To share the photos between hosts, run the same command on each with the HOST:PORT of the "
+        "first. On Slurm and Cloud TPU, `auto` is enough.",
+    )
+    flag(flags.DEFINE_integer, "num_processes", None, "With --coordinator, how many there are.", 1)
+    flag(flags.DEFINE_integer, "process_id", None, "With --coordinator, this one's number.", 0)
+
+
+def join(command: Command) -> None:
+    """Joins the hosts that the flags name, if any."""
+    given = command.flags
+    if given.coordinator:
+        coordinator = None if given.coordinator == "auto" else given.coordinator
+        join_hosts(coordinator, given.num_processes, given.process_id)
+    elif given.num_processes is not None or given.process_id is not None:
+        raise InputError("--num_processes and --process_id need --coordinator")

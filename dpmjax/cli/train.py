@@ -25,7 +25,9 @@ def main(command: Command) -> None:
     command.flag(flags.DEFINE_string, "label", None, "The class to detect.")
     command.flag(flags.DEFINE_string, "workdir", None, "The folder for the model and its records.")
     declare_config(command, TrainConfig())
+    shared_flags.declare_hosts(command)
     command.parse(required=["data", "label", "workdir"])
+    shared_flags.join(command)
     given = command.flags
     folder = Path(given.workdir)
     check_folder(folder)

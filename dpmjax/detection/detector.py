@@ -23,7 +23,7 @@ from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.images import as_rgb
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
-from dpmjax.parallel import in_parallel
+from dpmjax.hosts import on_all_hosts
 
 
 def detect(model: Model | Sequence[Model], image: Array, **options: Unpack[Options]) -> Detections:
@@ -36,7 +36,7 @@ def detect_many(
 ) -> Iterator[Detections]:
     """Is `detect` for each of `images`, which may differ in size. Results come in order."""
     # Images wait their turn as copies, since a video reader may refill one array for every frame.
-    return in_parallel(Detector(model, **options), map(np.array, images))
+    return on_all_hosts(Detector(model, **options), map(np.array, images))
 
 
 class Detector:

@@ -125,9 +125,11 @@ def scan(
             spares.give(cells.shape, cells)
         return result
 
-    results = list(in_parallel(partial(run, visit), range(len(plans))))
+    # A lone piece stays on its caller's device, which has compiled for it before.
+    each: Callable = in_parallel if len(plans) > 1 else map
+    results = list(each(partial(run, visit), range(len(plans))))
     if revisit is not None:
-        results = list(in_parallel(partial(run, revisit(results)), range(len(plans))))
+        results = list(each(partial(run, revisit(results)), range(len(plans))))
     for cells in held.values():
         spares.give(cells.shape, cells)
     spares.trim()

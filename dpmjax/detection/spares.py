@@ -7,13 +7,16 @@ from typing import Any
 
 import jax
 
+from dpmjax.parallel import current_device
+
 _KEPT_BYTES = 256 * 2**20
 _spares: collections.deque[tuple[Hashable, Any]] = collections.deque()
 _lock = threading.Lock()
 
 
 def take(key: Hashable, make: Callable[[], Any]) -> Any:
-    """Returns a pytree of arrays that was given back under `key`, or else a new one."""
+    """Returns a pytree of arrays that was given back under `key` on this device, or else a new one."""
+    key = key, current_device()
     with _lock:
         for age, (name, buffers) in enumerate(_spares):
             if name == key:
@@ -24,14 +27,15 @@ def take(key: Hashable, make: Callable[[], Any]) -> Any:
 
 def give(key: Hashable, buffers: Any) -> None:
     """Keeps a pytree of arrays for whoever next asks for `key`."""
+    [device] = jax.tree.leaves(buffers)[0].devices()
     with _lock:
-        _spares.appendleft((key, buffers))
+        _spares.appendleft(((key, device), buffers))
 
 
 def trim() -> None:
     """Frees those that have waited longest, down to a bounded total."""
     with _lock:
         sizes = [sum(array.nbytes for array in jax.tree.leaves(each)) for _, each in _spares]
-        while sum(sizes) > _KEPT_BYTES:
+        while sum(sizes) > _KEPT_BYTES * jax.local_device_count():
             sizes.pop()
             _spares.pop()

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax.chunks import Array
 from dpmjax.compilation import Bundle, compiled
 from dpmjax.detection import spares
 from dpmjax.detection.boxes import clip_boxes
@@ -21,6 +22,7 @@ from dpmjax.features.plan import CELL_SIZE, Plan, reference_levels
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.model_file import codebook_of
 from dpmjax.models.star import PART_SIDE, Star, StarGeometry
+from dpmjax.parallel import OnEachDevice
 from dpmjax.scoring import bounds
 from dpmjax.scoring.star_boxes import regress_boxes, star_boxes
 from dpmjax.search.stars import cascade, dtbb, exact
@@ -59,7 +61,6 @@ _PROGRAMS = {
     "cascade-pca": (_program(cascade.search_cascade_pca), cascade.CASCADE_MAPS),
     "cascade-bounds": (_program(cascade.search_cascade_bounds), cascade.CASCADE_MAPS),
 }
-_lookup_table = compiled(lambda codebook, filters: bounds.lookup_table(codebook, filters).rounded())
 _quantise = compiled(bounds.quantise_pyramid)
 project_pyramid = compiled(cascade.project_pyramid)
 
@@ -117,13 +118,14 @@ class StarSearch(ModelSearch[Harvest]):
         )
         self.extra_octave = model.extra_octave if min(cells) < CELL_SIZE else None
         bank = pack_star(self._model)
-        self._arguments, self._encoding = _prepare(self._model, bank, settings)
-        self._bank = jax.device_put(bank)
+        arguments, self._encoding = _prepare(self._model, bank, settings)
+        self._weights = OnEachDevice((bank, arguments))
 
     def visit(self, piece: Piece, places: Bundle[Sites], attempt: int) -> Harvest:
         """See `ModelSearch`."""
         search, maps = _PROGRAMS[self.settings.method]
-        bank, pyramid, arguments = self._bank, piece.pyramid, dict(self._arguments)
+        bank, shared = self._weights.here()
+        pyramid, arguments = piece.pyramid, dict(shared)
         if self._encoding:
             arguments["cells"] = piece.encoded(*self._encoding)
         if "best" in arguments and (top_k := self.settings.top_k):
@@ -193,6 +195,11 @@ class StarSearch(ModelSearch[Harvest]):
         )
 
 
+@compiled
+def _lookup_table(codebook: np.ndarray, filters: Array) -> bounds.RoundedTable:
+    return bounds.lookup_table(codebook, filters).rounded()
+
+
 def _first_rows(column: jax.Array, count: int) -> np.ndarray:
     """Brings rows to the host. Most pieces have none, and then nothing need be transferred."""
     return (
@@ -215,11 +222,11 @@ def _prepare(
         codebook = codebook_of(model)
         arguments["tables"] = Filters(*(_lookup_table(codebook, each) for each in bank.filters))
         arguments["error_probability"] = np.float32(settings.error_probability)
-        encoding = codebook.tobytes(), partial(_quantise, jax.device_put(codebook))
+        encoding = codebook.tobytes(), partial(_quantise, codebook)
     if model.cascade and method in model.CALIBRATED_METHODS:
         axes, (full, pca) = np.asarray(model.cascade.axes), model.cascade.at(settings.threshold)
         arguments |= {"order": model.cascade.order, "stages": full}
         if method == "cascade-pca":
             arguments |= {"projected": bank.projected(axes).transformed, "stages": (full, pca)}
-            encoding = axes.tobytes(), partial(project_pyramid, jax.device_put(axes))
-    return jax.device_put(arguments), encoding
+            encoding = axes.tobytes(), partial(project_pyramid, axes)
+    return arguments, encoding

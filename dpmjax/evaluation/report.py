@@ -14,7 +14,8 @@ from dpmjax.evaluation.curves import Curve, match
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.models.families import Model
-from dpmjax.parallel import in_parallel, progress
+from dpmjax.hosts import on_all_hosts
+from dpmjax.parallel import progress
 
 # Training pushes the background under -1, so a little lower has nearly the whole curve.
 WHOLE_CURVE_THRESHOLD = -1.3
@@ -140,5 +141,5 @@ def detect_in_photos(detector: Detector, data: Dataset) -> list[list[Detections]
         with naming(photo.path):
             return detector.by_model(photo.read())
 
-    found = progress(in_parallel(run, data.photos), "detecting", len(data))
+    found = progress(on_all_hosts(run, data.photos), "detecting", len(data))
     return [list(column) for column in zip(*found, strict=True)]

@@ -14,7 +14,8 @@ from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import naming
 from dpmjax.models.star import PCA_CHANNELS
-from dpmjax.parallel import in_parallel, progress
+from dpmjax.hosts import on_all_hosts
+from dpmjax.parallel import progress
 from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
 
 _MAX_PHOTOS = 300
@@ -64,7 +65,7 @@ def sample_cells(data: Dataset, seed: int = 0) -> np.ndarray:
 
         return scan(image, plan_pieces(shape, levels, 1), visit)
 
-    found = progress(in_parallel(sample, range(len(photos))), "sampling cells", len(photos))
+    found = progress(on_all_hosts(sample, range(len(photos))), "sampling cells", len(photos))
     cells = np.concatenate(
         [np.zeros((0, CHANNELS), np.float32), *(a for each in found for a in each)]
     )

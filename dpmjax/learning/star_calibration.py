@@ -22,7 +22,8 @@ from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.star import Stages, Star, StarCascade, StarComponent, mirror_filters
-from dpmjax.parallel import in_parallel, progress
+from dpmjax.hosts import on_all_hosts
+from dpmjax.parallel import progress
 from dpmjax.search.stars.bank import Bank, pack_star
 from dpmjax.search.stars.records import Placements
 from dpmjax.search.stars.rescore import rescore_star
@@ -113,7 +114,7 @@ def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple
 
         return scan(image, plans, visit, revisit)
 
-    found = progress(in_parallel(in_photo, data.photos), "calibrating", len(data))
+    found = progress(on_all_hosts(in_photo, data.photos), "calibrating", len(data))
     pairs = [pair for photo in found for pair in photo]
     if not pairs:
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")

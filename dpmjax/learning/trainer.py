@@ -23,7 +23,8 @@ from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.solver import solve
 from dpmjax.learning.vectors import Example, Layout
 from dpmjax.models.hierarchy import Hierarchy
-from dpmjax.parallel import in_parallel, progress
+from dpmjax.hosts import on_all_hosts
+from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
 _EASY = -1 - 6 * _SMOOTHING  # A negative below this adds almost nothing to the loss.
@@ -121,7 +122,7 @@ class Trainer:
                     for slot, group, box in self._positives[photo]
                 ]
 
-        for results in progress(in_parallel(visit, self._positives), what, len(self._positives)):
+        for results in progress(on_all_hosts(visit, self._positives), what, len(self._positives)):
             yield from ((slot, example) for slot, example in results if example is not None)
 
     def _warp_positives(self) -> int:
@@ -199,7 +200,7 @@ class Trainer:
 
         added = 0
         with contextlib.closing(
-            in_parallel(visit, range(self._visits, self._visits + total))
+            on_all_hosts(visit, range(self._visits, self._visits + total))
         ) as found:
             for mined in progress(found, "hard negatives", total):
                 self._visits += 1

@@ -47,7 +47,7 @@ def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Mo
 
     model = train(data, label, config, on_round=record)
     save_model(model, folder / MODEL_FILE)
-    (folder / _LAST_ROUND_FILE).unlink()
+    (folder / _LAST_ROUND_FILE).unlink(missing_ok=True)
     return model
 
 

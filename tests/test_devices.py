@@ -1,0 +1,146 @@
+"""Several devices, several hosts and other platforms, each against the plain result."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import dpmjax
+from dpmjax.compilation import compiled
+from dpmjax.features.plan import plan_pyramid
+from dpmjax.features.pyramid import build_pyramid, pack_photo
+from dpmjax.models.star import Stages
+from dpmjax.program_cache import keep_programs_in
+from dpmjax.search.stars.bank import Filters
+from tests.synthetic import noise, random_star
+
+JOB = """
+import json, sys
+import jax
+import dpmjax
+from dpmjax.detection import spares
+from tests.synthetic import random_star
+
+devkit, *hosts = sys.argv[1:]
+if hosts:
+    dpmjax.join_hosts(hosts[0], 2, int(hosts[1]))
+read, reads = dpmjax.Photo.read, []
+dpmjax.Photo.read = lambda photo: reads.append(photo) or read(photo)
+config = dpmjax.TrainConfig(
+    root_rows=3, root_columns=3, depth=1, levels_per_octave=2, rounds=1, mining_batch=200,
+    cache_size=400, holdout=0,
+)
+model = dpmjax.train(dpmjax.load_dataset(devkit), "flag", config, quiet=True)
+val = dpmjax.load_dataset(devkit, "val")
+star = random_star(levels_per_octave=1)
+found = list(dpmjax.detect_many(star, map(read, val.photos), top_k=3))
+try:
+    dpmjax.evaluate(model, dpmjax.Dataset((*val.photos[:3], dpmjax.Photo(val.name))))
+except dpmjax.InputError as error:
+    complaint = str(error)
+print(json.dumps({
+    "weights": model.components[0].filters.ravel().tolist(),
+    "ap": dpmjax.evaluate(model, val).ap,
+    "scores": [each.scores.tolist() for each in found],
+    "complaint": complaint,
+    "reads": len(reads),
+    "devices": len({device for (_, device), _ in spares._spares}),
+}))
+"""
+
+
+def start(*arguments, **environment):
+    command = [sys.executable, "-c", JOB, *map(str, arguments)]
+    root = os.path.dirname(os.path.dirname(__file__))
+    return subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root, env=os.environ | environment)
+
+
+def outcome(process):
+    try:
+        return json.loads(process.communicate(timeout=400)[0].splitlines()[-1])
+    finally:
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def alone(devkit):
+    return outcome(start(devkit))
+
+
+def assert_same(result, alone):
+    np.testing.assert_allclose(result["weights"], alone["weights"], atol=1e-6)
+    np.testing.assert_allclose(result["scores"], alone["scores"], atol=1e-5)
+    assert result["ap"] == alone["ap"] > 0
+    assert result["complaint"] == alone["complaint"] and "val.txt: not an image" in alone["complaint"]
+
+
+def test_four_devices_give_the_result_of_one(devkit, alone):
+    result = outcome(start(devkit, JAX_NUM_CPU_DEVICES="4"))
+    assert_same(result, alone)
+    assert (alone["devices"], result["devices"]) == (1, 4)
+
+
+def test_two_processes_share_the_photos_and_give_the_result_of_one(devkit, alone):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    processes = [start(devkit, address, index, JAX_COORDINATOR_BIND_ADDRESS=address) for index in (0, 1)]
+    try:
+        for result in map(outcome, processes):
+            assert_same(result, alone)
+            assert result["reads"] < 0.8 * alone["reads"]
+    finally:
+        processes[1].kill()
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_pixels_to_suppressed_boxes_lower_for_accelerators(person, platform):
+    plan = plan_pyramid((96, 128), (-1, 0, 1), 1, lanes=32)
+    [component], star = person.components, random_star()
+    roots = dpmjax.plan_roots(component.geometry, plan.levels, 3)
+    sites, codebook = dpmjax.plan_sites(star.geometries, plan.levels), dpmjax.bundled_codebook()
+    order, stages = np.tile(np.arange(3), (2, 1)), Stages(np.zeros((2, 4)), np.zeros((2, 3)))
+
+    def pipeline(photo):
+        pyramid = build_pyramid(photo, plan)
+        cf = dpmjax.search_cf(component, pyramid, roots)
+        cf = dpmjax.rescore_exact(component, pyramid, cf, cf.scores > 0)
+        parts = dpmjax.part_boxes(component.geometry, cf.scores, cf.places)
+        kept = dpmjax.suppress(dpmjax.object_boxes(component.geometry, parts), cf.scores)
+        bank = dpmjax.pack_star(star)
+        tables = Filters(*(dpmjax.lookup_table(codebook, each).rounded() for each in bank.filters))
+        bounds = bank, pyramid, sites, tables, dpmjax.quantise_pyramid(codebook, pyramid), 0.1
+        stars = (
+            dpmjax.search_star_exact(bank, pyramid, sites, 0.0),
+            dpmjax.search_dtbb_bounds(*bounds, 0.0),
+            dpmjax.search_cascade_bounds(*bounds, order, stages, 0.0),
+        )
+        return kept, dpmjax.search_exact(component, pyramid, roots), [each.placements for each in stars]
+
+    exported = jax.export.export(jax.jit(pipeline), platforms=[platform])(pack_photo(noise(96, 128), plan.bucket))
+    assert exported.platforms == (platform,) and "custom_call" not in exported.mlir_module()
+
+
+def test_a_kept_program_is_not_traced_again_unless_damaged_or_different(tmp_path, monkeypatch):
+    monkeypatch.setattr("dpmjax.program_cache._folder", None)
+    keep_programs_in(tmp_path)
+    traces = []
+
+    def scaled(values, factor):
+        traces.append(factor)
+        return {"result": values * factor}
+
+    scaled.__module__ = "dpmjax.test"
+
+    def run(values, factor):
+        return compiled(scaled, static_argnames="factor")(values, factor=factor)["result"].tolist()
+
+    assert [run(np.ones(2), 3), run(np.ones(2), 3), run(np.ones(2), 4)] == [[3, 3], [3, 3], [4, 4]]
+    assert run(np.ones(1), 3) == [3] and traces == [3, 4, 3]
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert run(np.ones(2), 3) == [3, 3] and len(traces) == 4
