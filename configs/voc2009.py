@@ -10,4 +10,6 @@ from dpmjax import TrainConfig
 
 def get_config() -> TrainConfig:
     """As for VOC 2007, with three components."""
-    return TrainConfig(components=3, mirror="latent", rounds=4, mining_scales=2)
+    return TrainConfig(
+        components=3, depth=3, max_enlargement=2, mirror="latent", rounds=4, mining_scales=2
+    )

@@ -35,7 +35,9 @@ def compiled(function: Callable[Arguments, Result], **options: Any) -> Callable[
     # Asking for the backend starts it, which an import must not do.
     @functools.cache
     def jitted() -> Callable[Arguments, Result]:
-        return jax.jit(traced_once(function), compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
+        return jax.jit(
+            traced_once(function), compiler_options=_CPU_OPTIONS if on_cpu() else None, **options
+        )
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

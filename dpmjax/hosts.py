@@ -73,4 +73,7 @@ def _exchange(share: Any) -> list:
     sizes = process_allgather(np.int32(len(content)))
     # Powers of two keep the number of compiled programs small.
     padded = np.pad(content, (0, (1 << int(sizes.max()).bit_length()) - len(content)))
-    return [pickle.loads(row[:n].tobytes()) for row, n in zip(process_allgather(padded), sizes, strict=True)]
+    return [
+        pickle.loads(row[:n].tobytes())
+        for row, n in zip(process_allgather(padded), sizes, strict=True)
+    ]

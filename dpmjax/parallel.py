@@ -88,4 +88,6 @@ def thread_count() -> int:
 def _workers(process: int) -> ThreadPoolExecutor:
     """Returns the threads of a process: a forked child inherits the pool but not its threads."""
     numbers = itertools.count()
-    return ThreadPoolExecutor(thread_count(), "dpmjax", lambda: setattr(_local, "number", next(numbers)))
+    return ThreadPoolExecutor(
+        thread_count(), "dpmjax", lambda: setattr(_local, "number", next(numbers))
+    )

@@ -92,9 +92,9 @@ def test_every_format_gives_the_same_half_open_box(tmp_path, write, text):
         (inria, "", "a.txt: not a PASCAL 1.00"),
         (dlib, DLIB[:-9], "training.xml: not valid XML"),
         (dlib, DLIB.replace("'40'", "'40,5'"), "width is '40,5'"),
-        (dlib, DLIB.replace("'40'", "'0'"), "0 wide"),
-        (dlib, DLIB.replace("a.png", "gone.png"), "gone.png is missing"),
-        (dlib, VOC, "not dlib's XML"),
+        (dlib, DLIB.replace("'40'", "'-3'"), "-3 wide"),
+        (dlib, DLIB.replace("a.png", "gone.png"), "no image named .*gone.png"),
+        (dlib, "<svg/>", "not a known layout"),
         (voc, VOC.replace(">11<", ">nan<"), "a.xml: <xmin> of a Person is 'nan'"),
         (voc, VOC.replace("<xmin>11</xmin>", ""), "a.xml: <xmin> of a Person is missing"),
     ],
@@ -134,7 +134,7 @@ def test_a_training_file_is_never_taken_for_the_test_split(tmp_path):
 def test_images_may_be_elsewhere(tmp_path):
     folder = voc(tmp_path)
     (folder / "VOC2009/JPEGImages").rename(tmp_path / "pictures")
-    with pytest.raises(InputError, match="no image named 'a'"):
+    with pytest.raises(InputError, match=r"no image named 'a'.*--images"):
         load_dataset(folder)
     assert clear_boxes(folder, images=tmp_path / "pictures") == BOX
 

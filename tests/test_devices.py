@@ -32,7 +32,8 @@ if hosts:
 read, reads = dpmjax.Photo.read, []
 dpmjax.Photo.read = lambda photo: reads.append(photo) or read(photo)
 config = dpmjax.TrainConfig(
-    root_rows=3, root_columns=3, depth=1, levels_per_octave=2, rounds=1, mining_batch=200,
+    root_rows=6, root_columns=6, depth=1, root_block=1, levels_per_octave=4,
+    rounds=1, mining_batch=200,
     cache_size=400, holdout=0,
 )
 model = dpmjax.train(dpmjax.load_dataset(devkit), "flag", config, quiet=True)
@@ -76,7 +77,9 @@ def assert_same(result, alone):
     np.testing.assert_allclose(result["weights"], alone["weights"], atol=1e-6)
     np.testing.assert_allclose(result["scores"], alone["scores"], atol=1e-5)
     assert result["ap"] == alone["ap"] > 0
-    assert result["complaint"] == alone["complaint"] and "val.txt: not an image" in alone["complaint"]
+    assert (
+        result["complaint"] == alone["complaint"] and "val.txt: not an image" in alone["complaint"]
+    )
 
 
 def test_four_devices_give_the_result_of_one(devkit, alone):
@@ -88,7 +91,9 @@ def test_four_devices_give_the_result_of_one(devkit, alone):
 def test_two_processes_share_the_photos_and_give_the_result_of_one(devkit, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [start(devkit, address, index, JAX_COORDINATOR_BIND_ADDRESS=address) for index in (0, 1)]
+    processes = [
+        start(devkit, address, index, JAX_COORDINATOR_BIND_ADDRESS=address) for index in (0, 1)
+    ]
     try:
         for result in map(outcome, processes):
             assert_same(result, alone)
@@ -119,9 +124,15 @@ def test_pixels_to_suppressed_boxes_lower_for_accelerators(person, platform):
             dpmjax.search_dtbb_bounds(*bounds, 0.0),
             dpmjax.search_cascade_bounds(*bounds, order, stages, 0.0),
         )
-        return kept, dpmjax.search_exact(component, pyramid, roots), [each.placements for each in stars]
+        return (
+            kept,
+            dpmjax.search_exact(component, pyramid, roots),
+            [each.placements for each in stars],
+        )
 
-    exported = jax.export.export(jax.jit(pipeline), platforms=[platform])(pack_photo(noise(96, 128), plan.bucket))
+    exported = jax.export.export(jax.jit(pipeline), platforms=[platform])(
+        pack_photo(noise(96, 128), plan.bucket)
+    )
     assert exported.platforms == (platform,) and "custom_call" not in exported.mlir_module()
 
 

@@ -4,30 +4,58 @@ import json
 import re
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
+from matplotlib import pyplot as plt
 
 import dpmjax
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_notebook_runs(capsys):
-    cells = json.loads((ROOT / "notebooks/detect.ipynb").read_text())["cells"]
-    names = {}
-    exec("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"), names)
-    assert len(names["close"]) and capsys.readouterr().out.count("best score") == 4
+def run_notebook(name):
+    """Runs the cells in order, and draws every figure that they make. Returns their variables."""
+    matplotlib.use("agg")
+    cells, names = json.loads((ROOT / f"notebooks/{name}.ipynb").read_text())["cells"], {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            for number in plt.get_fignums():
+                plt.figure(number).canvas.draw()
+            plt.close("all")
+    return names
 
 
-def test_the_example_of_pure_functions_runs():
+def test_the_notebook_on_detection_runs(capsys):
+    assert len(run_notebook("detect")["close"]) and capsys.readouterr().out.count("best score") == 4
+
+
+def test_the_notebook_on_methods_runs():
+    holder, tight, tighter = run_notebook("methods")["failures"].values()
+    assert holder == 0 <= tight < 0.05 < tighter < 0.5
+
+
+def test_the_notebook_on_training_finds_faces_with_no_config(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DPMJAX_FACES", (shared / "faces").absolute().as_uri())
+    names = run_notebook("train")
+    assert names["test"].count("face") == 25 and names["report"].ap >= 0.9
+
+
+def test_the_examples_of_pure_functions_run(release5, monkeypatch):
+    monkeypatch.chdir(release5("car").parent)
     page = (ROOT / "docs/api.md").read_text().split("## Pure functions")[1]
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    hierarchy, star = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(hierarchy, names)
     score = sum(
         np.sum(getattr(names["component"], name) * getattr(names["features"], name))
         for name in ("filters", "springs", "laterals", "bias")
     )
     assert float(score) == pytest.approx(float(names["found"].scores.max()), abs=1e-4)
+    exec(star, names)
+    assert (names["lower"] <= names["upper"]).all() and not len(names["scores"])
 
 
 def test_the_manual_names_every_public_name_and_setting():

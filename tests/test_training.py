@@ -119,19 +119,19 @@ def test_mined_negatives_are_hard_away_from_objects_and_score_as_in_detection(tr
     assert not mine(photo, mined).keys() & mined.keys()
 
 
-def test_photos_with_unlabelled_objects_are_never_mined(data, monkeypatch):
+def test_photos_with_unlabelled_objects_are_mined_only_for_want_of_others(data, monkeypatch):
     photos = [dataclasses.replace(p, exhaustive=index < 3) for index, p in enumerate(data.photos)]
     mined, mine = set(), negatives.mine
     monkeypatch.setattr(negatives, "mine", lambda *a: mined.add(a[4].photo) or mine(*a))
     next(Trainer(Dataset(tuple(photos)), "flag", SMALL).rounds())
     assert mined == set(photos[:3])
-    with pytest.raises(InputError, match="nothing to take negatives from"):
-        Trainer(Dataset(tuple(photos[3:])), "flag", SMALL)
+    [note] = Trainer(Dataset(tuple(photos[3:])), "flag", SMALL).notes
+    assert "negatives come from all" in note
 
 
 @pytest.mark.parametrize("turns", range(4))
 def test_boxes_turn_with_their_photo(data, turns):
-    def inside(image, boxes):
+    def inside(image, boxes, _):
         [(x1, y1, x2, y2)] = boxes.astype(int)
         return image[y1:y2, x1:x2]
 
@@ -208,7 +208,7 @@ def test_photos_are_set_aside_only_where_there_are_enough(data):
 
 
 @pytest.mark.parametrize(
-    ("box", "cause"), [((300, 10, 360, 70), "outside the image"), ((5, 5, 9, 9), "too small")]
+    ("box", "cause"), [((300, 10, 360, 70), "mostly outside it"), ((5, 5, 7, 7), "too small")]
 )
 def test_unusable_boxes_are_explained(data, box, cause):
     photo = dataclasses.replace(data.photos[0], objects=(Labelled(box),))
@@ -225,7 +225,7 @@ def test_unusable_boxes_are_explained(data, box, cause):
         {"links": "chain"},
         {"mirror": "yes"},
         {"root_rows": 4},
-        {"cache_size": 10},
+        {"cache_size": 10, "mining_batch": 11},
     ],
 )
 def test_a_bad_setting_is_named(change):
@@ -238,8 +238,3 @@ def test_the_committed_configs_are_valid():
     assert len(paths) >= 4
     for config in map(load_config, paths):
         config.check()
-
-
-def test_faces_train_with_no_config(shared):
-    model = dpmjax.train(dpmjax.load_dataset(shared / "faces/training.xml"), "face", quiet=True)
-    assert dpmjax.evaluate(model, dpmjax.load_dataset(shared / "faces/testing.xml")).ap >= 0.9

@@ -13,6 +13,7 @@ import jax
 from absl import flags
 
 from dpmjax.errors import InputError
+from dpmjax.io.coco import holds_labels
 from dpmjax.program_cache import keep_programs_in
 
 
@@ -107,6 +108,8 @@ def check_output(path: str | None, *suffixes: str) -> None:
         raise InputError(f"{path}: it is a folder; name a file that ends in {suffixes[0]}")
     if os.path.isfile(target) and target.suffix.lower() not in suffixes and target.stat().st_size:
         raise InputError(f"{path}: it exists and is not a {suffixes[0]} file, so it is left alone")
+    if os.path.isfile(target) and target.suffix.lower() == ".json" and holds_labels(target):
+        raise InputError(f"{path}: it holds a data set's labels, so it is left alone")
     if not os.path.exists(target):
         check_folder(target.parent)
 

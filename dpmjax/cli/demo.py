@@ -1,6 +1,7 @@
 """Finds the face in a bundled photo, prints it, and draws it.
 
-Usage: dpmjax demo [--output=FILE.png]
+Usage:   dpmjax demo [--output=FILE.png]
+Example: dpmjax demo --output=face.png
 """
 
 from absl import flags

@@ -16,10 +16,10 @@ from dpmjax.cli.command import Command, check_folder, check_output, complain, sa
 from dpmjax.detection.detector import Detector
 from dpmjax.detection.export import json_list, json_rows
 from dpmjax.errors import InputError
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.files import naming, write_file
 from dpmjax.io.images import images_in, read_image, write_image
 from dpmjax.io.model_file import load_model
-from dpmjax.hosts import on_all_hosts
 from dpmjax.parallel import progress
 from dpmjax.plots.detections import draw_detections
 

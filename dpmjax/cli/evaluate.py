@@ -10,7 +10,7 @@ from absl import flags
 
 from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command, check_folder, check_output, say
-from dpmjax.detection.export import write_voc_results
+from dpmjax.detection.export import coco_ids, write_coco_results, write_voc_results
 from dpmjax.errors import InputError
 from dpmjax.evaluation.report import (
     WHOLE_CURVE_THRESHOLD,
@@ -39,14 +39,20 @@ def main(command: Command) -> None:
         None,
         "A folder for the detections in the VOC devkit's format. The split needs no labels.",
     )
+    command.flag(
+        flags.DEFINE_string, "coco_results", None, "The same as one JSON file in COCO's format."
+    )
     shared_flags.declare_options(command, f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model"])
     shared_flags.join(command)
     given, options = command.flags, shared_flags.options(command)
-    check_output(given.output, ".json")
+    for output in (given.output, given.coco_results):
+        check_output(output, ".json")
     models = list(map(load_model, given.model))
     data = shared_flags.dataset(command, TESTING_SPLITS)
+    for note in data.notes:
+        say(note)
     labels = [given.label or model.label for model in models]
     if given.voc_results:
         check_folder(given.voc_results)
@@ -55,7 +61,10 @@ def main(command: Command) -> None:
                 "--voc_results has one file for each class, so give one model for each"
             )
 
-    if given.voc_results and not data.labels and not given.output:
+    if given.coco_results:
+        coco_ids(data, labels)
+
+    if (given.voc_results or given.coco_results) and not data.labels and not given.output:
         detections = detect_in_photos(whole_curve_detector(models, **options), data)
     else:
         report = evaluate(models, data, label=given.label, **options)
@@ -67,3 +76,6 @@ def main(command: Command) -> None:
         for label, found in zip(labels, detections, strict=True):
             results = zip((photo.path for photo in data.photos), found, strict=True)
             say(f"wrote {write_voc_results(given.voc_results, data.split, label, results)}")
+    if given.coco_results:
+        write_coco_results(given.coco_results, data, labels, detections)
+        say(f"wrote {given.coco_results}")

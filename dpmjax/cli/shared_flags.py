@@ -67,7 +67,12 @@ def options(command: Command) -> Options:
 def declare_data(command: Command, splits: Sequence[str]) -> None:
     """Declares the flags that name a data set."""
     flag = command.flag
-    flag(flags.DEFINE_string, "data", None, "An INRIA folder, a VOC devkit or dlib's XML file.")
+    flag(
+        flags.DEFINE_string,
+        "data",
+        None,
+        "A folder or file of labels: VOC, COCO, YOLO, CVAT, dlib or INRIA.",
+    )
     flag(flags.DEFINE_string, "split", None, f"The split. Default: {', or else '.join(splits)}.")
     flag(flags.DEFINE_string, "images", None, "The pictures' folder, if the layout does not say.")
 

@@ -15,8 +15,6 @@ from dpmjax.cli.config_flag import declare_config
 from dpmjax.io.layouts import TRAINING_SPLITS
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.workdir import MODEL_FILE, train_in
-from dpmjax.plots.model import draw_model
-from dpmjax.plots.saving import save_figure
 
 
 def main(command: Command) -> None:
@@ -33,8 +31,7 @@ def main(command: Command) -> None:
     check_folder(folder)
     data = shared_flags.dataset(command, TRAINING_SPLITS)
     finished = (folder / MODEL_FILE).exists()
-    model = train_in(folder, data, given.label, given.config)
+    train_in(folder, data, given.label, given.config)
     if finished:
         say(f"{folder} already holds the model for these settings")
-    save_figure(draw_model(model), folder / "model.png")
     print(folder / MODEL_FILE)

@@ -39,6 +39,12 @@ def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.asarray(shared / np.maximum(area(first)[:, None] + area(second) - shared, 1e-9))
 
 
+def cover(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """Returns the largest share [n] of each box [n, 4] that one of `regions` [m, 4] covers."""
+    shared = np.asarray(intersection(boxes[:, None], regions)).max(axis=1, initial=0)
+    return shared / np.maximum(area(boxes), 1e-9)
+
+
 def clip_boxes(boxes: Array, image_shape: tuple[int, ...]) -> Array:
     """Clips boxes [..., 4] to an image whose shape starts with its height and width."""
     height, width = image_shape[:2]

@@ -20,10 +20,10 @@ from dpmjax.detection.star_search import StarSearch
 from dpmjax.errors import InputError
 from dpmjax.features.plan import Plan
 from dpmjax.features.pyramid import Pyramid
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.images import as_rgb
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
-from dpmjax.hosts import on_all_hosts
 
 
 def detect(model: Model | Sequence[Model], image: Array, **options: Unpack[Options]) -> Detections:

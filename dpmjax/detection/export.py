@@ -1,13 +1,15 @@
-"""Detections as text, in dpmjax's JSON and in the VOC devkit's format."""
+"""Detections as text, in dpmjax's JSON and in the formats of VOC and COCO."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 
 from dpmjax.detection.detections import Detections
+from dpmjax.errors import InputError
+from dpmjax.io.dataset import Dataset, class_name
 from dpmjax.io.files import PathLike, write_file
 
 
@@ -50,3 +52,32 @@ def write_voc_results(
     path = Path(folder) / quote(f"comp3_det_{split}_{label}.txt", safe="")
     write_file(path, "".join(lines).encode(errors="surrogateescape"))
     return path
+
+
+def coco_ids(data: Dataset, labels: Sequence[str]) -> list[int | str]:
+    """Returns each class's id in a COCO file. In other data, classes count from 1 by name."""
+    names = sorted({*filter(None, data.labels), *map(class_name, labels)})
+    known = dict(data.coco_ids) or {name: number for number, name in enumerate(names, 1)}
+    if missing := [label for label in labels if class_name(label) not in known]:
+        raise InputError(f"{data.name}: no category {missing[0]!r}; it has {', '.join(known)}")
+    return [known[class_name(label)] for label in labels]
+
+
+def write_coco_results(
+    path: PathLike, data: Dataset, labels: Sequence[str], found: Sequence[Sequence[Detections]]
+) -> None:
+    """Writes detections, indexed [class][photo], as pycocotools reads them."""
+    rows = [
+        json.dumps(
+            {
+                "image_id": photo.path.stem if photo.coco_id is None else photo.coco_id,
+                "category_id": category,
+                "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "score": round(score, 6),
+            }
+        )
+        for category, column in zip(coco_ids(data, labels), found, strict=True)
+        for photo, each in zip(data.photos, column, strict=True)
+        for (x1, y1, x2, y2), score in zip(each.boxes.tolist(), each.scores.tolist(), strict=True)
+    ]
+    write_file(path, json_list(rows).encode())

@@ -28,7 +28,7 @@ Split = Literal["chains", "packed", "whole"]
 _MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
 _MOST_LEVELS = 24
 _ACCELERATOR_LANES = 32
-_HELD_BYTES = 512 * 2**20
+_HELD_BYTES = 1536 * 2**20
 _fill_buffers = compiled(fill_buffers, donate_argnames="buffers")
 
 

@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 
 def take(key: Hashable, make: Callable[[], Any]) -> Any:
-    """Returns a pytree of arrays that was given back under `key` on this device, or else a new one."""
+    """Returns arrays that were given back under `key` on this device, or else new ones."""
     key = key, current_device()
     with _lock:
         for age, (name, buffers) in enumerate(_spares):

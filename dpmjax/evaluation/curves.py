@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpmjax.detection.boxes import iou
+from dpmjax.detection.boxes import cover, iou
 
 MIN_OVERLAP = 0.5
 
@@ -20,13 +20,17 @@ class Matches(NamedTuple):
 
 
 def match(
-    boxes: np.ndarray, scores: np.ndarray, truth: np.ndarray, difficult: np.ndarray
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    truth: np.ndarray,
+    difficult: np.ndarray,
+    crowds: np.ndarray | None = None,
 ) -> Matches:
     """Judges detections [n, 4] against the objects [m, 4] of one photo.
 
     Best score first, each detection goes to the object that it overlaps most, if their IoU is at
     least 0.5. It is false if there is none, or if that object is taken. It is left out if that
-    object is difficult.
+    object is difficult, or, as in COCO, if it is false but half inside one of `crowds` [k, 4].
     """
     order = np.argsort(-scores, kind="stable")
     correct, counted = np.zeros(len(order), bool), np.ones(len(order), bool)
@@ -36,6 +40,8 @@ def match(
         hits = np.flatnonzero(overlaps.max(axis=1) >= MIN_OVERLAP)
         correct[hits[np.unique(nearest[hits], return_index=True)[1]]] = True
         counted[hits] = ~difficult[nearest[hits]]
+    if crowds is not None:
+        counted &= correct | (cover(boxes[order], crowds) < MIN_OVERLAP)
     return Matches(scores[order][counted], correct[counted], int(np.sum(~difficult)))
 
 

@@ -11,10 +11,10 @@ from dpmjax.detection.detector import Detector
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, match
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.models.families import Model
-from dpmjax.hosts import on_all_hosts
 from dpmjax.parallel import progress
 
 # Training pushes the background under -1, so a little lower has nearly the whole curve.
@@ -118,7 +118,7 @@ def evaluate(
     by_model = detect_in_photos(detector, data)
     for used, name, detections in zip(detector.settings, labels, by_model, strict=True):
         matches = [
-            match(found.boxes, found.scores, *photo.boxes(name))
+            match(found.boxes, found.scores, *photo.boxes(name), photo.crowd_boxes(name))
             for found, photo in zip(detections, data.photos, strict=True)
         ]
         reports.append(

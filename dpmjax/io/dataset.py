@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import unicodedata
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from dpmjax.errors import InputError
 from dpmjax.io.images import read_image
 
 UNNAMED = ""
+_FURTHEST = 1e9
 
 
 class Labelled(NamedTuple):
@@ -36,19 +39,25 @@ class Photo:
         objects: The labelled objects of all classes.
         shape: The height and width that the annotation states, if it does.
         exhaustive: Whether every object is labelled, so that the rest can serve as negatives.
+        crowds: Regions that hold many unlabelled objects of their class. They give no negatives,
+            and evaluation ignores what is found in them.
+        coco_id: The image's id in a COCO file.
     """
 
     path: Path
     objects: tuple[Labelled, ...] = ()
     shape: tuple[int, int] | None = None
     exhaustive: bool = True
+    crowds: tuple[Labelled, ...] = ()
+    coco_id: int | str | None = None
 
     def boxes(self, label: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns the boxes [n, 4] of a class, and whether each is difficult [n]."""
-        wanted = (UNNAMED, class_name(label))
-        objects = [each for each in self.objects if class_name(each.label) in wanted]
-        boxes = np.array([each.box for each in objects], float).reshape(-1, 4)
-        return boxes, np.array([each.difficult for each in objects], bool)
+        return _of_class(self.objects, label)
+
+    def crowd_boxes(self, label: str) -> np.ndarray:
+        """Returns the crowds [n, 4] of a class."""
+        return _of_class(self.crowds, label)[0]
 
     def read(self) -> np.ndarray:
         """Reads the image, and checks that it is the one that the boxes were drawn on."""
@@ -64,11 +73,21 @@ class Photo:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Photos, a name for them in messages, and the split that they are."""
+    """Labelled photos.
+
+    Attributes:
+        photos: The photos.
+        name: What messages call them.
+        split: The split that they are.
+        notes: Sentences on what the reader left out.
+        coco_ids: The id of each class in a COCO file.
+    """
 
     photos: tuple[Photo, ...]
     name: str = "the data set"
     split: str = "all"
+    notes: tuple[str, ...] = ()
+    coco_ids: tuple[tuple[str, int | str], ...] = ()
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -96,9 +115,13 @@ class Dataset:
             raise InputError(f"{self.name}: no usable boxes of class {label!r}{others}")
 
 
+# A reader for each split of a data set. It takes the pictures' folder, if the user named one.
+Splits = dict[str, Callable[[Path | None], Dataset]]
+
+
 def class_name(label: str) -> str:
     """Returns the form in which labels are compared."""
-    name = label.strip().casefold()
+    name = unicodedata.normalize("NFC", label).strip().casefold()
     return "person" if name.startswith("pasperson") or name == "inriaperson" else name
 
 
@@ -123,13 +146,30 @@ def flag(text: str | None, what: str) -> bool:
 
 
 def checked_box(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
-    """Returns a box, unless it has no area."""
-    if x2 <= x1 or y2 <= y1:
+    """Returns a box, unless it is inside out. One with no area is too small for any model."""
+    if x2 < x1 or y2 < y1 or max(map(abs, (x1, y1, x2, y2))) > _FURTHEST:
         raise InputError(f"a box at ({x1:g}, {y1:g}) is {x2 - x1:g} wide and {y2 - y1:g} high")
     return x1, y1, x2, y2
 
 
+def hull(points: Sequence[float]) -> tuple[float, float, float, float]:
+    """Returns the box around points x, y, x, y, ..."""
+    if len(points) % 2:
+        raise InputError("a polygon has an odd number of coordinates")
+    return checked_box(min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2]))
+
+
 def stated_shape(height: str | None, width: str | None) -> tuple[int, int] | None:
     """Parses an image's size. Tools that do not know it leave it out or write zeros."""
-    shape = round(number(height or "0", "the height")), round(number(width or "0", "the width"))
-    return shape if all(shape) else None
+    shape = (
+        round(number((height or "").strip() or "0", "the height")),
+        round(number((width or "").strip() or "0", "the width")),
+    )
+    return shape if min(shape) > 0 else None
+
+
+def _of_class(objects: tuple[Labelled, ...], label: str) -> tuple[np.ndarray, np.ndarray]:
+    wanted = (UNNAMED, class_name(label))
+    chosen = [each for each in objects if class_name(each.label) in wanted]
+    boxes = np.array([each.box for each in chosen], float).reshape(-1, 4)
+    return boxes, np.array([each.difficult for each in chosen], bool)

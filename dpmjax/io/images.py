@@ -1,10 +1,12 @@
 """Images as they are shown: uint8 [height, width, 3], RGB."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dpmjax.chunks import Array
 from dpmjax.errors import InputError
@@ -34,18 +36,19 @@ IMAGE_SUFFIXES = frozenset(
 
 def read_image(path: PathLike) -> np.ndarray:
     """Reads an image file, turned as its EXIF tag says, with transparency over white."""
-    with naming(path):
-        try:
-            with Image.open(path, formats=_FORMATS) as image:
-                check_size((image.height, image.width))
-                ImageOps.exif_transpose(image, in_place=True)
-                return _pixels(image)
-        except UnidentifiedImageError as error:
-            raise InputError(f"not an image in a known format ({', '.join(_FORMATS)})") from error
-        except Image.DecompressionBombError as error:
-            raise InputError(f"the limit is {MAX_PIXELS // 10**6} megapixels") from error
-        except (SyntaxError, EOFError) as error:
-            raise InputError(f"the image is damaged ({error})") from error
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return _pixels(image)
+
+
+def image_shape(path: PathLike) -> tuple[int, int]:
+    """Returns the height and width of an image as it is shown. Most formats need no decoding."""
+    with _opened(path) as image:
+        # Pillow turns a TIFF itself, and reports the size that results.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in range(
+            5, 9
+        )
+        return image.size if turned else (image.height, image.width)
 
 
 def sample_image(name: str) -> np.ndarray:
@@ -90,6 +93,21 @@ def as_rgb(image: Array) -> np.ndarray:
         )
     check_size((pixels.shape[0], pixels.shape[1]))
     return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    with naming(path):
+        try:
+            with Image.open(path, formats=_FORMATS) as image:
+                check_size((image.height, image.width))
+                yield image
+        except UnidentifiedImageError as error:
+            raise InputError(f"not an image in a known format ({', '.join(_FORMATS)})") from error
+        except Image.DecompressionBombError as error:
+            raise InputError(f"the limit is {MAX_PIXELS // 10**6} megapixels") from error
+        except (SyntaxError, EOFError) as error:
+            raise InputError(f"the image is damaged ({error})") from error
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

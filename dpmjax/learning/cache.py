@@ -1,6 +1,5 @@
 """The examples that the solver sees: one for each positive, and a bounded set of negatives."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,15 @@ from dpmjax.learning.vectors import Example
 
 
 class NegativeKey(NamedTuple):
-    """Names a negative. All placements in one root neighbourhood share one hinge term."""
+    """Names a negative. All placements in one root neighbourhood share one hinge term.
 
-    neighbourhood: Hashable
-    placement: Hashable
+    Attributes:
+        neighbourhood: The background's number, the component, the level, and the block's y and x.
+        placement: A digest of the flip and the places.
+    """
+
+    neighbourhood: tuple[int, ...]
+    placement: int
 
 
 class ExampleCache:
@@ -78,12 +82,27 @@ class ExampleCache:
     ) -> Problem:
         """Returns the solver's view of the cache. It shares the cache's memory."""
         terms = np.arange(len(self.signs), dtype=np.int32)
-        first_slots: dict[Hashable, int] = {}
+        first_slots: dict[tuple[int, ...], int] = {}
         for key, slot in self._slots.items():
             terms[slot] = first_slots.setdefault(key.neighbourhood, slot)
         costs = np.where(self.signs > 0, positive_cost, negative_cost).astype(np.float32)
         temperature = np.array(smoothing, np.float32)
         return Problem(self.features, self.components, self.signs, terms, costs, floor, temperature)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Returns what `restore` needs. It shares the cache's memory."""
+        end = max(self._slots.values(), default=self.positives - 1) + 1
+        keys = [(slot, key.placement, *key.neighbourhood) for key, slot in self._slots.items()]
+        columns = {name: getattr(self, name)[:end] for name in ("features", "components", "signs")}
+        return columns | {"keys": np.array(keys, np.int64)}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        """Refills a new cache as another stood after `evict`."""
+        for name in ("features", "components", "signs"):
+            getattr(self, name)[: len(state[name])] = state[name]
+        rows = state["keys"].tolist()
+        self._slots = {NegativeKey(tuple(near), placement): slot for slot, placement, *near in rows}
+        self._free = sorted(set(self._free) - set(self._slots.values()), reverse=True)
 
     def _write(self, slot: int, example: Example, sign: int) -> None:
         self.components[slot], self.features[slot] = example

@@ -85,12 +85,16 @@ def with_fastest_method(model: Family, data: Dataset, label: str) -> Family:
     return dataclasses.replace(model, method=method)
 
 
-def working_threshold(curve: Curve) -> float:
-    """Returns the middle of the thresholds whose F1 is near the best, which is steadier."""
+def working_threshold(curve: Curve, *, unseen: bool) -> float:
+    """Returns the middle of the thresholds whose F1 is near the best, which is steadier.
+
+    Objects that the model was trained on score too high, so unless the photos are `unseen` it
+    returns a point only a third of the way up.
+    """
     f1 = 2 * curve.precision * curve.recall / np.maximum(curve.precision + curve.recall, 1e-9)
     good = np.flatnonzero(f1 >= 0.95 * f1.max())
-    lowest = curve.scores[min(int(good[-1]) + 1, len(f1) - 1)]
-    return round(float(curve.scores[good[0]] + lowest) / 2, 2)
+    lowest = [*curve.scores.tolist(), WHOLE_CURVE_THRESHOLD][int(good[-1]) + 1]
+    return round(float(lowest + (curve.scores[good[0]] - lowest) / (2 if unseen else 3)), 2)
 
 
 def _stage_thresholds(found: list[Detections], component: int) -> np.ndarray:

@@ -11,10 +11,10 @@ from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS, OUTSIDE_CELL
 from dpmjax.features.plan import reference_levels
 from dpmjax.features.pyramid import Pyramid
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import naming
 from dpmjax.models.star import PCA_CHANNELS
-from dpmjax.hosts import on_all_hosts
 from dpmjax.parallel import progress
 from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
 

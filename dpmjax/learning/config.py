@@ -17,7 +17,7 @@ class TrainConfig:
         root_rows: The height of every filter in cells. Give `root_columns` with it.
         root_columns: Their width.
         max_root_cells: The largest area of a root chosen from the data.
-        depth: The number of resolutions.
+        depth: The number of resolutions: 3, or 2 for small objects.
         window: The paper's m for the parts.
         root_block: The paper's m for the root.
         links: "lateral", "tree" or "rigid": see `Geometry`.
@@ -44,6 +44,7 @@ class TrainConfig:
         negatives_per_photo: The most negatives that one visit takes. By default 8, or more where
             the photos are too few to fill a batch.
         cache_size: The most negatives held.
+        memory_gb: The memory that the whole process may take. It bounds the cache of examples.
         holdout: The share of photos set aside for calibration, where they hold enough boxes.
         threshold: The model's working point.
         method: The model's default search.
@@ -54,17 +55,17 @@ class TrainConfig:
     root_rows: int | None = None
     root_columns: int | None = None
     max_root_cells: int = 30
-    depth: int = 3
+    depth: int | None = None
     window: int = 3
     root_block: int = 3
     links: str = "lateral"
     mirror: str = "symmetric"
     overhang: float = 0.34
-    max_enlargement: float = 2.0
+    max_enlargement: float | None = None
     levels_per_octave: int = 10
 
     inference: str = "cf"
-    c: float = 0.002
+    c: float | None = None
     positive_weight: float | None = None
     coarse_emphasis: float = 1.0
     positive_overlap: float = 0.7
@@ -73,10 +74,11 @@ class TrainConfig:
     min_spring: float = 0.002
     rounds: int = 5
     mining_steps: int = 3
-    mining_batch: int = 3000
+    mining_batch: int | None = None
     mining_scales: int = 3
     negatives_per_photo: int | None = None
-    cache_size: int = 16000
+    cache_size: int | None = None
+    memory_gb: float = 8.0
     holdout: float = 0.1
     threshold: float | None = None
     method: str | None = None
@@ -99,7 +101,7 @@ class TrainConfig:
                 raise InputError(f"config.{name} must be from {least:g} to {most:g}, not {value}")
         if (self.root_rows is None) != (self.root_columns is None):
             raise InputError("config.root_rows and config.root_columns must be given together")
-        if self.mining_batch > self.cache_size:
+        if (self.mining_batch or 0) > (self.cache_size or math.inf):
             raise InputError("config.mining_batch must not exceed config.cache_size")
         self.geometry((self.root_rows or 3, self.root_columns or 3))
 
@@ -107,7 +109,12 @@ class TrainConfig:
         """Returns the structure of a component whose root has the given shape."""
         rows, columns = (math.floor(self.overhang * side) for side in shape)
         return Geometry(
-            shape, self.depth, self.window, self.root_block, self.links, (rows, columns)
+            shape,
+            3 if self.depth is None else self.depth,
+            self.window,
+            self.root_block,
+            self.links,
+            (rows, columns),
         )
 
 
@@ -130,6 +137,7 @@ _RANGES = {
     "mining_scales": (1, MAX_LEVELS_PER_OCTAVE),
     "negatives_per_photo": (1, 10**4),
     "cache_size": (1, 10**6),
+    "memory_gb": (3, 1e6),
     "holdout": (0, 0.5),
     "threshold": (-100, 100),
     "seed": (0, 2**32),

@@ -14,7 +14,8 @@ from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.vectors import Example, Layout
 from dpmjax.models.hierarchy import MAX_FILTER_CELLS, Geometry
 
-_MIN_SIDE = 3
+MIN_ROOT_SIDE = 3
+USUAL_ENLARGEMENT = 2
 _BOXES_PER_COMPONENT = 80
 _CONTEXT_CELLS = 2  # HOG drops one ring of cells, and normalises with it.
 
@@ -29,12 +30,13 @@ class Design(NamedTuple):
 
 def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     """Shares boxes [n, 4] equally between components by aspect ratio, and shapes each root."""
-    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    widths, heights = np.maximum(boxes[:, 2:] - boxes[:, :2], 1).T
+    enlargement = config.max_enlargement or USUAL_ENLARGEMENT
     aspects = np.log(heights / widths)
     count = min(config.components or _component_count(aspects), len(boxes))
     groups = np.argsort(np.argsort(aspects, kind="stable")) * count // len(boxes)
     # The side in pixels of the smallest root cell that the allowed enlargement gives.
-    cell = config.geometry((1, 1)).native_height / config.max_enlargement
+    cell = config.geometry((1, 1)).native_height / enlargement
 
     def shape(members: np.ndarray) -> tuple[int, int]:
         if config.root_rows and config.root_columns:
@@ -46,7 +48,7 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     geometries = tuple(config.geometry(shape(groups == group)) for group in range(count))
     native = max(each.native_height for each in geometries)
     # Leave room for objects a little smaller than the small ones seen.
-    wanted = max(0.9 * np.percentile(heights, 5), native / config.max_enlargement)
+    wanted = max(0.9 * np.percentile(heights, 5), native / enlargement)
     return Design(geometries, groups, float(round(wanted)) if wanted < native else None)
 
 
@@ -104,6 +106,6 @@ def _component_count(aspects: np.ndarray) -> int:
 def _root_shape(aspect: float, cells: float) -> tuple[int, int]:
     """Returns rows and columns with about the given ratio and at most about the given area."""
     elongation = max(aspect, 1 / aspect)
-    short = max(math.floor(math.sqrt(cells / elongation) + 0.25), _MIN_SIDE)
+    short = max(math.floor(math.sqrt(cells / elongation) + 0.25), MIN_ROOT_SIDE)
     long = min(round(short * elongation), MAX_FILTER_CELLS // short)
     return (long, short) if aspect > 1 else (short, long)

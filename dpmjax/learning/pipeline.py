@@ -2,14 +2,17 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from dpmjax.evaluation.curves import Curve
 from dpmjax.evaluation.report import evaluate
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning import calibration
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.survey import survey
 from dpmjax.learning.trainer import Round, Trainer
 from dpmjax.models.hierarchy import Hierarchy
 
@@ -34,45 +37,82 @@ def train(
         on_round: Called after each round, with the model so far.
         quiet: Whether to keep the summary of each round off standard error.
     """
-
-    def say(message: str) -> None:
-        if not quiet:
-            print(message, file=sys.stderr, flush=True)
-
-    config = config or TrainConfig()
-    config.check()
-    data.require(label)
-    learning, held_out = set_aside(data, label, config)
-    trainer = Trainer(learning, label, config)
-    shapes = ", ".join("{}x{}".format(*each.shape) for each in trainer.layout.geometries)
-    say(
-        f"{trainer.label}: {trainer.usable} boxes in use, {trainer.too_small} too small; "
-        f"{len(held_out)} of {len(data)} photos set aside; roots of {shapes} cells (rows x columns)"
-    )
-    for result in trainer.rounds():
-        say(
-            f"round {result.number}/{config.rounds}: objective {result.objective:.4f}, "
-            f"{result.positives} positives ({result.moved} moved), {result.negatives} negatives, "
-            f"{result.seconds:.0f} s"
-        )
+    run = Run(data, label, config or TrainConfig(), quiet=quiet)
+    for result in run.rounds():
         if on_round:
             on_round(result)
+    return run.finish().model
 
-    model = calibration.with_cascade(result.model, held_out or data.spread(_MAX_HELD_OUT_PHOTOS))
-    threshold = config.threshold
-    if held_out:
-        curve = evaluate(model, held_out).classes[0].curve
-        say(f"AP {curve.ap:.3f} on the photos set aside")
+
+class Outcome(NamedTuple):
+    """A calibrated model, its curve, and the photos that the curve was measured on, in words."""
+
+    model: Hierarchy
+    curve: Curve
+    measured_on: str
+
+
+class Run:
+    """The steps of `train`, for a caller that saves the state between them."""
+
+    def __init__(
+        self, data: Dataset, label: str, config: TrainConfig, *, quiet: bool = False
+    ) -> None:
+        self._quiet = quiet
+        config.check()
+        data.require(label)
+        self._data, notes = survey(data, label)
+        learning, self._held_out = set_aside(self._data, label, config)
+        self.trainer = trainer = Trainer(learning, label, config)
+        self.notes = [*notes, *trainer.notes]
+        shapes = ", ".join("{}x{}".format(*each.shape) for each in trainer.layout.geometries)
+        self.say(
+            f"{trainer.label}: {trainer.usable} boxes in use; {len(self._held_out)} of "
+            f"{len(self._data)} photos set aside; roots of {shapes} cells (rows x columns)"
+        )
+        for note in self.notes:
+            self.say(f"  {note}")
+
+    def say(self, message: str) -> None:
+        """Prints a message on standard error, unless the run is quiet."""
+        if not self._quiet:
+            print(message, file=sys.stderr, flush=True)
+
+    def rounds(self) -> Iterator[Round]:
+        """Runs the remaining rounds, and sums each up."""
+        for result in self.trainer.rounds():
+            self.say(
+                f"round {result.number}/{self.trainer.config.rounds}: objective "
+                f"{result.objective:.4f}, {result.positives} positives ({result.moved} moved), "
+                f"{result.negatives} negatives, {result.seconds:.0f} s"
+            )
+            yield result
+
+    def finish(self) -> Outcome:
+        """Calibrates the model of the last round, and chooses its working point."""
+        config, label, held_out = self.trainer.config, self.trainer.label, self._held_out
+        # An even sample of the training photos alone might miss the few that have boxes.
+        with_boxes = tuple(photo for photo in self._data.photos if not photo.boxes(label)[1].all())
+        samples = (
+            each.spread(_MAX_HELD_OUT_PHOTOS // 2) for each in (Dataset(with_boxes), self._data)
+        )
+        seen = dict.fromkeys(photo for sample in samples for photo in sample.photos)
+        photos = held_out or Dataset(tuple(seen), self._data.name)
+        model = calibration.with_cascade(self.trainer.model, photos)
+        curve = evaluate(model, photos).classes[0].curve
+        measured_on = f"{len(photos)} {'photos set aside' if held_out else 'training photos'}"
+        self.say(f"AP {curve.ap:.3f} on {measured_on}")
+        threshold = config.threshold
         if threshold is None and curve.ap > 0:
-            threshold = calibration.working_threshold(curve)
-    if threshold is not None:
-        model = dataclasses.replace(model, threshold=threshold)
-    if config.method:
-        model = dataclasses.replace(model, method=config.method)
-    elif held_out:
-        model = calibration.with_fastest_method(model, held_out, label)
-    say(f"default method {model.method}, threshold {model.threshold:g}")
-    return model
+            threshold = calibration.working_threshold(curve, unseen=bool(held_out))
+        if threshold is not None:
+            model = dataclasses.replace(model, threshold=threshold)
+        if config.method:
+            model = dataclasses.replace(model, method=config.method)
+        elif held_out:
+            model = calibration.with_fastest_method(model, held_out, label)
+        self.say(f"default method {model.method}, threshold {model.threshold:g}")
+        return Outcome(model, curve, measured_on)
 
 
 def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, Dataset]:

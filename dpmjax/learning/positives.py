@@ -38,11 +38,13 @@ def best_placement(
     if not any(candidates):
         return None
     root_cell = CELL_SIZE * 2 ** (max(each[-1] for each in candidates if each) / per_octave)
-    finest = min(each[0] for each in candidates if each) - (config.depth - 1) * per_octave
+    finest = (
+        min(each[0] for each in candidates if each) - (layout.geometries[0].depth - 1) * per_octave
+    )
     halvings = max(finest // per_octave, 0)
     crop, box = _crop(image, box, _CONTEXT_CELLS * root_cell, 2**halvings)
     numbers = [[number - halvings * per_octave for number in each] for each in candidates]
-    levels = with_finer_levels(chain(*numbers), config.depth, per_octave)
+    levels = with_finer_levels(chain(*numbers), layout.geometries[0].depth, per_octave)
     [plan] = plan_pieces((crop.shape[0], crop.shape[1]), levels, per_octave, split="whole")
     centre = (box[1] + box[3]) / 2, (box[0] + box[2]) / 2
 
@@ -77,7 +79,8 @@ def best_placement(
 def within_reach(geometry: Geometry, box: np.ndarray, min_size: float | None) -> bool:
     """Tells whether the model runs at a scale near enough to the size of `box`."""
     smallest = (min_size or geometry.native_height) / geometry.shape[0]
-    return _matching_cell(geometry, box) >= smallest * 2**-_SCALE_RANGE
+    thick = np.min(box[2:] - box[:2]) >= 2
+    return thick and _matching_cell(geometry, box) >= smallest * 2**-_SCALE_RANGE
 
 
 def _matching_cell(geometry: Geometry, box: np.ndarray) -> float:

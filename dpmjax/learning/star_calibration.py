@@ -17,12 +17,12 @@ from dpmjax.detection.settings import settings_for
 from dpmjax.detection.star_search import StarSearch, project_pyramid
 from dpmjax.errors import InputError
 from dpmjax.features.pyramid import Pyramid
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.star import Stages, Star, StarCascade, StarComponent, mirror_filters
-from dpmjax.hosts import on_all_hosts
 from dpmjax.parallel import progress
 from dpmjax.search.stars.bank import Bank, pack_star
 from dpmjax.search.stars.records import Placements

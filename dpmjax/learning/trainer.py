@@ -5,25 +5,27 @@ negatives and solving the convex problem. Round 0 has warped positives and parts
 """
 
 import contextlib
-import itertools
+import json
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from dpmjax.detection import programs
 from dpmjax.detection.boxes import clip_boxes
 from dpmjax.errors import InputError
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo, class_name
 from dpmjax.io.files import naming
 from dpmjax.learning import initialise, negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
+from dpmjax.learning.checkpoint import State
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.solver import solve
+from dpmjax.learning.survey import budgeted, completed
 from dpmjax.learning.vectors import Example, Layout
 from dpmjax.models.hierarchy import Hierarchy
-from dpmjax.hosts import on_all_hosts
 from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
@@ -31,6 +33,8 @@ _EASY = -1 - 6 * _SMOOTHING  # A negative below this adds almost nothing to the 
 _CONVERGED_GROWTH = 1.05
 _POSITIVE_MASS = 1000
 _LOCKED_SPRING = 1e3
+
+Figures = dict[str, Any]
 
 
 class Round(NamedTuple):
@@ -46,55 +50,103 @@ class Round(NamedTuple):
 
 
 class Trainer:
-    """The state of one run. `rounds` advances it."""
+    """The state of one run. `rounds` advances it.
+
+    Attributes:
+        config: The settings, with those chosen from the data filled in.
+        label: The class.
+        layout: The model's structure.
+        usable: How many boxes it learns from.
+        notes: A sentence for each reason that others are left out.
+        weights: [components, width] as the solver sees them.
+        history: A row for each finished round: the numbers of its `Round`.
+    """
 
     def __init__(self, data: Dataset, label: str, config: TrainConfig) -> None:
-        self.config, self.label = config, class_name(label)
-        random = np.random.default_rng(config.seed)
-        backgrounds = negatives.backgrounds_of(data)
-        if not backgrounds:
-            raise InputError(
-                f"{data.name}: nothing to take negatives from. Its photos may hold unlabelled "
-                "objects, so add some without the class in a folder `neg`"
-            )
+        self.label, self.notes = class_name(label), []
         labelled = [(photo, box) for photo in data.photos for box in _clear_boxes(photo, label)]
         boxes = np.array([box for _, box in labelled])
+        config = completed(config, boxes)
         geometries, groups, self._min_size = initialise.design(boxes, config)
         self.layout = Layout(geometries, config.mirror == "symmetric", config.coarse_emphasis)
+        native = max(each.native_height for each in geometries)
 
-        # For each photo, its usable boxes as (slot in the cache, first component, box).
-        self._positives: dict[Photo, list[tuple[int, int, np.ndarray]]] = {}
-        slots = itertools.count()
-        for (photo, box), group in zip(labelled, groups, strict=True):
-            if positives.within_reach(geometries[group], box, self._min_size):
-                self._positives.setdefault(photo, []).append((next(slots), int(group), box))
-        self.usable = next(slots)
-        self.too_small = len(labelled) - self.usable
-        if not self.usable:
+        reached = [
+            row for row, (box, group) in enumerate(zip(boxes, groups, strict=True))
+            if positives.within_reach(geometries[group], box, self._min_size)
+        ]  # fmt: skip
+        if not reached:
             raise InputError(
                 f"{data.name}: every box is too small for the model: raise config.max_enlargement"
             )
-        self._cache = ExampleCache(self.usable, config.cache_size, self.layout.width)
-        self._warped = False
+        if len(reached) < len(boxes):
+            self.notes.append(
+                f"{len(boxes) - len(reached)} boxes are too small for a model that starts at "
+                f"{self._min_size or native:g} pixels high: config.max_enlargement lowers that"
+            )
+        self.config, self.usable = budgeted(config, len(reached), self.layout.width)
+        if self.usable < len(reached):
+            self.notes.append(f"{len(reached) - self.usable} boxes do not fit in config.memory_gb")
+        # For each photo, its usable boxes as (slot in the cache, first component, box).
+        self._positives: dict[Photo, list[tuple[int, int, np.ndarray]]] = {}
+        for slot in range(self.usable):
+            row = reached[slot * len(reached) // self.usable]
+            photo, box = labelled[row]
+            self._positives.setdefault(photo, []).append((slot, int(groups[row]), box))
+        self._cache = ExampleCache(
+            self.usable, cast(int, self.config.cache_size), self.layout.width
+        )
+        self._batch = cast(int, self.config.mining_batch)
+
+        if not any(photo.exhaustive for photo in data.photos):
+            self.notes.append("no photo is known to be fully labelled, so negatives come from all")
+        small = np.percentile(boxes[:, 3] - boxes[:, 1], 5)
+        backgrounds = negatives.backgrounds_of(data, small / native)
+        random = np.random.default_rng(config.seed)
         self._backgrounds = [backgrounds[i] for i in random.permutation(len(backgrounds))]
         self._visits = 0
         # Faint random filters make the first negatives a random sample.
         shape = len(geometries), self.layout.width
         self.weights = 1e-5 * random.standard_normal(shape, np.float32)
+        self.history: list[Figures] = []
+
+    @property
+    def model(self) -> Hierarchy:
+        """The model after the last finished round."""
+        return self._model(locked=len(self.history) <= 1)
 
     def rounds(self) -> Iterator[Round]:
-        """Runs the rounds one by one."""
-        config, start = self.config, time.monotonic()
-        for number in range(config.rounds + 1):
+        """Runs the remaining rounds one by one."""
+        config = self.config
+        start = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
+        for number in range(len(self.history), config.rounds + 1):
             if number == 1:
                 floor = self.layout.floor(config.initial_spring)
                 self.weights[:, : floor.shape[1]] = floor
+                # A warped crop is no placement that detection could find, so it is never kept.
+                self._cache.signs[: self.usable] = 0
             moved = self._update_positives() if number else self._warp_positives()
-            objective = self._mine_and_solve(locked=not number)
-            counts = int(np.sum(self._cache.signs > 0)), moved, self._cache.negatives
-            yield Round(
-                number, self._model(not number), objective, *counts, time.monotonic() - start
-            )
+            figures: Figures = {
+                "number": number,
+                "objective": self._mine_and_solve(locked=not number),
+                "positives": int(np.sum(self._cache.signs > 0)),
+                "moved": moved,
+                "negatives": self._cache.negatives,
+                "seconds": time.monotonic() - start,
+            }
+            self.history.append(figures)
+            yield Round(model=self.model, **figures)
+
+    def state(self) -> State:
+        """Returns all that the later rounds depend on."""
+        own = {"weights": self.weights, "visits": self._visits, "history": json.dumps(self.history)}
+        return self._cache.state() | {name: np.asarray(value) for name, value in own.items()}
+
+    def restore(self, state: State) -> None:
+        """Goes on from the `state` of a trainer with the same data and settings."""
+        self._cache.restore(state)
+        self.weights, self._visits = state["weights"], int(state["visits"])
+        self.history = json.loads(state["history"].item())
 
     def _model(self, locked: bool = False) -> Hierarchy:
         weights = self.weights.copy()
@@ -118,7 +170,7 @@ class Trainer:
             with naming(photo.path):
                 image = photo.read()
                 return [
-                    (slot, place(group, image, _visible(box, image)))
+                    (slot, place(group, image, np.asarray(clip_boxes(box, image.shape))))
                     for slot, group, box in self._positives[photo]
                 ]
 
@@ -137,7 +189,6 @@ class Trainer:
                 slots = np.flatnonzero(cache.components[: self.usable] == group)
                 features = cache.features[slots]
                 cache.features[slots] = initialise.face_one_way(self.layout, group, features)
-        self._warped = True
         return self.usable
 
     def _update_positives(self) -> int:
@@ -148,9 +199,6 @@ class Trainer:
                 self.layout, views, self._min_size, self.config, image, box
             )
 
-        # A warped crop is no placement that detection could find, so it is never the one to keep.
-        if self._warped:
-            self._cache.signs[: self.usable], self._warped = 0, False
         placed = self._for_each_positive("latent positives", place)
         moved = sum(self._cache.offer_positive(*each, self.weights) for each in placed)
         if not self._cache.signs[: self.usable].any():
@@ -165,15 +213,15 @@ class Trainer:
         floor = self.layout.floor(config.min_spring)
         # With too little weight on the positives, the cheapest model calls everything background.
         # With more than the cached negatives can balance, it calls everything an object.
-        mass = min(_POSITIVE_MASS, config.mining_batch / 3)
+        mass = min(_POSITIVE_MASS, self._batch / 3)
         weight = config.positive_weight or max(mass / self.usable, 2)
-        objective = 0.0
+        c, objective = cast(float, config.c), 0.0
         for _ in range(config.mining_steps):
             saw_all = self._mine(self._model(locked))
-            problem = cache.problem(config.c * weight, config.c, floor, _SMOOTHING)
+            problem = cache.problem(c * weight, c, floor, _SMOOTHING)
             solution = solve(problem, self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
-            cache.evict(solution.scores, _EASY, config.mining_batch)
+            cache.evict(solution.scores, _EASY, self._batch)
             if saw_all and objective < _CONVERGED_GROWTH * before:
                 break
         return objective
@@ -184,9 +232,7 @@ class Trainer:
 
         total, per_octave = len(self._backgrounds), self.config.levels_per_octave
         scales = min(self.config.mining_scales, per_octave)
-        quota = self.config.negatives_per_photo or min(
-            max(self.config.mining_batch // total, 8), 250
-        )
+        quota = self.config.negatives_per_photo or min(max(self._batch // total, 8), 250)
 
         def visit(number: int) -> list[tuple[NegativeKey, Example]]:
             # Visits go round the photos, and each lap searches other scales.
@@ -205,7 +251,7 @@ class Trainer:
             for mined in progress(found, "hard negatives", total):
                 self._visits += 1
                 added += sum(self._cache.add_negative(*negative) for negative in mined)
-                if added >= self.config.mining_batch:
+                if added >= self._batch:
                     return False
         return True
 
@@ -213,10 +259,3 @@ class Trainer:
 def _clear_boxes(photo: Photo, label: str) -> np.ndarray:
     boxes, difficult = photo.boxes(label)
     return boxes[~difficult]
-
-
-def _visible(box: np.ndarray, image: np.ndarray) -> np.ndarray:
-    clipped = np.asarray(clip_boxes(box, image.shape))
-    if min(clipped[2:] - clipped[:2]) < 1:
-        raise InputError(f"the box at ({box[0]:g}, {box[1]:g}) lies outside the image")
-    return clipped

@@ -1,7 +1,5 @@
 """Draws a model: its filters at each resolution, and its springs."""
 
-import io
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,17 +8,10 @@ from matplotlib.patches import Ellipse, Rectangle
 from dpmjax.models.families import Model
 from dpmjax.models.hierarchy import Component, parts_at
 from dpmjax.models.star import PART_SIDE, Star, StarComponent
+from dpmjax.plots.saving import Picture
 
 _GLYPH = 21
 _DRAWN_COST = 0.01
-
-
-class _Picture(Figure):
-    def _repr_png_(self) -> bytes:
-        """Lets a notebook show the figure although pyplot has never been imported."""
-        content = io.BytesIO()
-        self.savefig(content, format="png")
-        return content.getvalue()
 
 
 def draw_model(model: Model) -> Figure:
@@ -29,7 +20,7 @@ def draw_model(model: Model) -> Figure:
     aspects = shapes[:, 0] / shapes[:, 1]
     panels = 3 if isinstance(model, Star) else model.geometries[0].depth + 1
     width = min(3.2, 5.5 / aspects.max())
-    figure = _Picture(
+    figure = Picture(
         (width * panels + 0.4, (width * aspects + 0.5).sum() + 0.7), layout="constrained"
     )
     figure.suptitle(model.label, parse_math=False)

@@ -9,6 +9,7 @@ from absl import flags
 from dpmjax.cli.command import Command, check_folder
 from dpmjax.errors import InputError
 from dpmjax.experiments.results import Results
+from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model, save_model
 from dpmjax.learning.calibration import with_cascade
@@ -45,7 +46,7 @@ class BoundsStudy:
         self.given = given = command.flags
         self._folder = Path(given.workdir)
         check_folder(self._folder)
-        self.models = [_load_star(path) for source in given.model for path in _files_at(source)]
+        self.models = [model for source in given.model for model in models_at(source)]
         self.test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS).spread(
             given.photos
         )
@@ -56,24 +57,30 @@ class BoundsStudy:
         if model.cascade:
             return model
         data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
-        data = data.spread(self.given.calibration_photos)
-        digest = hashlib.sha256(ascii([jax.tree.structure(model), data.photos]).encode())
-        for array in jax.tree.leaves(model):
-            digest.update(array.tobytes())
-        path = self._folder / "calibrated" / f"{digest.hexdigest()[:16]}.safetensors"
-        if not path.exists():
-            save_model(with_cascade(model, data), path)
-        return _load_star(str(path))
+        return calibrated_once(model, data.spread(self.given.calibration_photos), self._folder)
 
 
-def _files_at(source: str) -> list[str]:
-    """Lists a folder's models, but for the grammar model that voc-release5 keeps among them."""
+def calibrated_once(model: Star, data: Dataset, workdir: Path) -> Star:
+    """Learns a model's cascade from some photos, unless a folder already holds the result."""
+    digest = hashlib.sha256(
+        ascii([jax.tree.structure(model), [p.path for p in data.photos]]).encode()
+    )
+    for array in jax.tree.leaves(model):
+        digest.update(array.tobytes())
+    path = workdir / "calibrated" / f"{digest.hexdigest()[:16]}.safetensors"
+    if not path.exists():
+        save_model(with_cascade(model, data), path)
+    return _load_star(str(path))
+
+
+def models_at(source: str) -> list[Star]:
+    """Loads a model, or those of a folder but for the grammar that voc-release5 keeps there."""
     if not Path(source).is_dir():
-        return [source]
+        return [_load_star(source)]
     files = (path for path in Path(source).iterdir() if path.suffix in (".mat", ".safetensors"))
     if not (found := sorted(str(path) for path in files if "grammar" not in path.stem)):
         raise InputError(f"{source}: no models in this folder")
-    return found
+    return list(map(_load_star, found))
 
 
 def _load_star(source: str) -> Star:

@@ -1,0 +1,101 @@
+"""Looks over the data before training: what cannot be used, and what the rest calls for."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from dpmjax.detection.boxes import area, clip_boxes
+from dpmjax.errors import InputError
+from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.images import image_shape
+from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.initialise import MIN_ROOT_SIDE, USUAL_ENLARGEMENT
+from dpmjax.parallel import progress
+
+_OTHER_GB = 2.5
+_USUAL_C = 0.002
+_BOXES_AT_USUAL_C = 2500
+
+
+class Survey(NamedTuple):
+    """The photos that can be used, each with its true shape, and a sentence for each omission."""
+
+    data: Dataset
+    notes: list[str]
+
+
+def survey(data: Dataset, label: str) -> Survey:
+    """Leaves out the photos whose boxes were not drawn on the image as it is now shown."""
+    kept, misfits = [], []
+    for photo in progress(data.photos, "checking images"):
+        shape, boxes = image_shape(photo.path), photo.boxes(label)[0]
+        outside = area(clip_boxes(boxes, shape)) < area(boxes) / 2
+        if outside.any() or (photo.objects and photo.shape not in (None, shape)):
+            misfits.append(photo)
+        else:
+            kept.append(dataclasses.replace(photo, shape=shape))
+    usable, notes = dataclasses.replace(data, photos=tuple(kept)), list(data.notes)
+    if misfits:
+        notes.append(
+            f"{len(misfits)} photos with {data.count(label) - usable.count(label)} boxes are left "
+            f"out, because their labels do not fit the image, which may have been resized or "
+            f"rotated since. The first is {_described(misfits[0])}"
+        )
+        if not usable.count(label):
+            raise InputError(f"{data.name}: {notes[-1]}")
+    if marked := sum(int(photo.boxes(label)[1].sum()) for photo in kept):
+        notes.append(f"{marked} boxes are marked difficult or ignored, and are not learned from")
+    return Survey(usable, notes)
+
+
+def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
+    """Chooses the open settings that follow from the number and sizes of the boxes [n, 4]."""
+    small = max(float(np.percentile((boxes[:, 2:] - boxes[:, :2]).min(axis=1), 30)), 1)
+
+    def enlargement(depth: int) -> float:
+        """Returns what it takes for the smallest root to fit the smaller boxes."""
+        return (
+            dataclasses.replace(config, depth=depth).geometry((MIN_ROOT_SIDE, 1)).native_height
+            / small
+        )
+
+    depth = config.depth or (
+        3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
+    )
+    return dataclasses.replace(
+        config,
+        depth=depth,
+        max_enlargement=config.max_enlargement
+        or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
+        # Beyond a few thousand boxes the loss is a mean, so that it never swamps the regulariser.
+        c=config.c or _USUAL_C * min(_BOXES_AT_USUAL_C / len(boxes), 1),
+    )
+
+
+def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, int]:
+    """Sizes the cache for examples of `width` features. Also returns how many boxes fit in it."""
+    # Resuming holds the cache twice for a moment, and the rest of the process needs room too.
+    rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // (
+        width * np.dtype(np.float16).itemsize
+    )
+    positives = min(boxes, rows // 3)
+    negatives = config.cache_size or min(
+        max(16000, 2 * positives, config.mining_batch or 0), rows - positives
+    )
+    batch = config.mining_batch or min(
+        max(3000, positives // 2), negatives if config.cache_size else negatives // 3
+    )
+    if positives + negatives > rows or batch > negatives:
+        raise InputError(
+            f"config.memory_gb = {config.memory_gb:g} holds {rows - positives} negatives of this "
+            "model: raise it, or lower config.cache_size and config.mining_batch"
+        )
+    return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), positives
+
+
+def _described(photo: Photo) -> str:
+    height, width = image_shape(photo.path)
+    stated = "labelled as {1}x{0}".format(*photo.shape) if photo.shape else ""
+    cause = stated if photo.shape not in (None, (height, width)) else "with a box mostly outside it"
+    return f"{photo.path}, {width}x{height} as shown but {cause}"
