@@ -24,10 +24,19 @@ from PIL import Image
 
 import dpmjax
 from dpmjax.experiments.bounds.study import calibrated_once, models_at
+from dpmjax.parallel import thread_count
 
 SECTIONS = ("person", "car", "sizes", "commands", "training")
 SIZES = [(320, 240), (640, 480), (1920, 1080), (4000, 3000)]
 THRESHOLD = -0.5  # Where OpenCV's DPM models stop.
+
+# A child's peak memory starts at its parent's, so this small process stands in between.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+"""
 
 _DATA = flags.DEFINE_string("data", None, "The folder of data sets and models.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Keeps calibrated models.", required=True)
@@ -140,14 +149,24 @@ class Benchmark:
             least = usual["multiply_adds"] / multiply_adds + usual["bytes"] / bandwidth
             stages = usual["decode"], usual["pyramid"], usual["total"] - usual["pyramid"]
             details.append(
-                [f"{name}, {method}", *(f"{1000 * each:.1f}" for each in stages), f"{usual['total'] / least:.1f}",
-                 *(f"{each:.1f}" for each in (small["compile"], usual["gigabytes"], large["gigabytes"]))]
-            )  # fmt: skip
+                [
+                    f"{name}, {method}",
+                    *(1000 * each for each in stages),
+                    usual["total"] / least,
+                    small["compile"],
+                    usual["gigabytes"],
+                    large["gigabytes"],
+                ]
+            )
         table(
             ["ms", *(f"{w}x{h}" for w, h in SIZES)], [[name, *each] for name, each in rows.items()]
         )
         stages = ["decoding (ms)", "pyramid (ms)", "search and boxes (ms)", "times the limit"]
-        table(["640x480", *stages, "compiling (s)", "peak (GB)", "peak at 4000x3000 (GB)"], details)
+        table(
+            ["640x480", *stages, "compiling (s)", "peak (GB)", "peak at 4000x3000 (GB)"],
+            details,
+            "{:.1f}",
+        )
 
     def commands(self) -> None:
         """Whole `dpmjax detect` processes, first with an empty cache."""
@@ -233,12 +252,8 @@ class Benchmark:
 
 def run(command: Sequence, environment: dict[str, str] | None = None) -> tuple[float, float]:
     """Returns a process's seconds and peak gigabytes."""
-    # A child's peak starts at its parent's, so a small process stands in between.
-    wrapper = "import resource as r, subprocess as s, sys, time; t = time.perf_counter(); " \
-        "s.run(sys.argv[1:], stdout=s.DEVNULL, check=True); " \
-        "print(time.perf_counter() - t, r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss / 2**20)"  # fmt: skip
     seconds, gigabytes = subprocess.check_output(
-        [sys.executable, "-c", wrapper, *command], env=environment
+        [sys.executable, "-c", _MEASURE, *command], env=environment
     ).split()
     return float(seconds), float(gigabytes)
 
@@ -270,9 +285,7 @@ def table(header: list[str], rows: Iterable[list], form: str = "{:.3f}") -> None
 
 def main(_: Sequence[str]) -> None:
     """Runs the sections."""
-    print(
-        f"jax {jax.__version__} on {jax.default_backend()}, {len(os.sched_getaffinity(0))} cores\n"
-    )
+    print(f"jax {jax.__version__} on {jax.default_backend()}, {thread_count()} threads\n")
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(_DATA.value), Path(scratch))
         for section in _SECTIONS.value:

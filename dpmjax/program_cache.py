@@ -46,8 +46,8 @@ def traced_once(function: Callable) -> Callable:
 
             def flat(*arrays: jax.Array) -> list[jax.Array]:
                 given = dict(zip(traced, arrays, strict=True))
-                args, kwargs = structure.unflatten(
-                    given.get(i, old) for i, old in enumerate(leaves)
+                args, kwargs = jax.tree.unflatten(
+                    structure, (given.get(i, old) for i, old in enumerate(leaves))
                 )
                 outputs, tree = jax.tree.flatten(function(*args, **kwargs))
                 results.append(tree)

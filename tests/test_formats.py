@@ -239,11 +239,10 @@ def test_any_box_survives_any_spelling(tmp_path_factory, corner, size, spelling,
     (x, y), (width, height), spell = corner, size, spelling.format
     edges = {"ymax": y + height, "xmin": x + 1, "xmax": x + width, "ymin": y + 1}
     tags = end.join(f"<{name}> {spell(value)}</{name}>" for name, value in edges.items())
+    body = f"<bndbox>{tags}</bndbox><name>café</name>"
     fractions = (x + width / 2) / 240, (y + height / 2) / 176, width / 240, height / 176
     for files in (
-        {
-            "a.xml": f"<annotation><object><bndbox>{tags}</bndbox><name>café</name></object></annotation>"
-        },
+        {"a.xml": f"<annotation><object>{body}</object></annotation>"},
         {"a.txt": f"0 {' '.join(map(spell, fractions))}{end}{end}"},
         {"a.json": coco(annotation={"bbox": [spell(value) for value in (*corner, *size)]})},
     ):

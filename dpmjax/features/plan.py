@@ -98,8 +98,8 @@ class Plan:
 
     def fill(self, bucket: int) -> float:
         """Returns the larger of the shares of a bucket's pixels and cells that the plan needs."""
-        height, width = np.asarray(self.images.shape).T
-        pixels, room = 3 * int(np.sum(height * row_stride(width), dtype=np.int64)), capacity(bucket)
+        pixels = sum(3 * height * row_stride(width) for height, width in self.images.shape.tolist())
+        room = capacity(bucket)
         return max(pixels / room.pixels, int(self.strip_passes[-1]) / room.strip_rows)
 
 
@@ -197,6 +197,7 @@ def plan_pyramid(
     def pairs(values: Sequence[tuple[int, ...]]) -> np.ndarray:
         return np.array([*values, *[(0, 0)] * (entries - len(values))], np.int32)
 
+    cell_pixels = [CELL_SIZE * 2 ** (number / levels_per_octave) for number in levels]
     never = np.iinfo(np.int32).max
     finer = [k - levels_per_octave for k in levels]
     return Plan(
@@ -211,7 +212,7 @@ def plan_pyramid(
         levels=Levels(
             number=table(levels),
             grid=pairs(grids),
-            cell_size=table(CELL_SIZE * 2 ** (np.array(levels) / levels_per_octave), 0, np.float32),
+            cell_size=table(cell_pixels, 0, np.float32),
             finer=table([levels.index(k) if k in levels else -1 for k in finer], -1),
             first_row=table(first_rows[:-1]),
         ),

@@ -146,7 +146,7 @@ def pyramid_from_levels(
     table = Levels(
         number=np.array(numbers, np.int32),
         grid=np.array([levels[number].shape[:2] for number in numbers], np.int32) + 2,
-        cell_size=(CELL_SIZE * 2 ** (np.array(numbers) / levels_per_octave)).astype(np.float32),
+        cell_size=np.array([CELL_SIZE * 2 ** (k / levels_per_octave) for k in numbers], np.float32),
         finer=np.array([numbers.index(k) if k in levels else -1 for k in finer], np.int32),
         first_row=np.cumsum([0, *map(len, ribbons[:-1])], dtype=np.int32) // STRIP_COLUMNS,
     )

@@ -9,19 +9,13 @@ Everything is elementwise float32, which on a CPU is three times faster than one
 over all windows, and which no accelerator runs at a lower precision.
 """
 
-import math
-from functools import reduce
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array, interleaved_sum, take
 from dpmjax.models.star import PART_SIDE
 from dpmjax.scoring.maps import PATCH, WINDOW, Kernel
-
-_VECTOR = 16
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -36,33 +30,33 @@ _BACK = _evaluation(PATCH).T.astype(np.float32)
 
 
 def transform_filters(filters: Array) -> Array:
-    """Turns filters [filters, 6, 6, channels] into [81, groups, channels, filters in a group]."""
-    count, _, _, channels = filters.shape
-    grouped = filters.reshape(-1, math.gcd(count, _VECTOR), PART_SIDE**2, channels)
-    taps = grouped.transpose(2, 0, 3, 1)
+    """Turns filters [filters, 6, 6, channels] into [9, 9, channels, filters]."""
+    taps = filters.transpose(1, 2, 3, 0)
     with jax.default_matmul_precision("highest"):
-        return (_FILTER @ taps.reshape(len(taps), -1)).reshape(-1, *taps.shape[1:])
+        return (_FILTER @ taps.reshape(PART_SIDE**2, -1)).reshape(WINDOW, WINDOW, *taps.shape[2:])
 
 
 def product_kernel(cells: Array, transformed: Array) -> Kernel:
     """Returns the kernel that scores transformed filters on cells [m, channels]."""
-    channels = transformed.shape[2]
+    _, _, channels, filters = transformed.shape
 
     def kernel(addresses: jax.Array) -> tuple[jax.Array, ...]:
         n = len(addresses)
         windows = take(cells, lax.optimization_barrier(addresses.transpose(1, 2, 0)))
-        points = lax.optimization_barrier(_both_ways(_WINDOW, windows)).reshape(-1, 1, n, channels)
+        half = _down(_WINDOW, windows)
+        points = interleaved_sum([_WINDOW[:, k, None] * half[:, None, k] for k in range(WINDOW)])
+        points = lax.optimization_barrier(points).reshape(WINDOW, WINDOW, n, channels)
         terms = [points[..., c, None] * transformed[:, :, None, c] for c in range(channels)]
-        scores = lax.optimization_barrier(_both_ways(_BACK, interleaved_sum(terms)))
-        scores = scores.reshape(PATCH, PATCH, transformed.shape[1], n, -1).transpose(3, 0, 1, 2, 4)
-        return (scores.reshape(n, PATCH, PATCH, -1),)
+        half = _down(_BACK, interleaved_sum(terms)).reshape(PATCH, WINDOW, n, filters)
+        # The last step writes each window's scores together, which saves a transposition.
+        columns = (half[:, k].swapaxes(0, 1)[:, :, None] for k in range(WINDOW))
+        return (interleaved_sum([_BACK[:, k, None] * each for k, each in enumerate(columns)]),)
 
     return kernel
 
 
-def _both_ways(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
-    """Applies a matrix [k, 9] down and across an array whose first 81 entries form a square."""
-    squares = lax.optimization_barrier(squares).reshape(WINDOW, WINDOW, -1)
-    down = reduce(jnp.add, (matrix[:, k, None, None] * squares[k] for k in range(WINDOW)))
-    down = lax.optimization_barrier(down)
-    return reduce(jnp.add, (matrix[:, k, None] * down[:, None, k] for k in range(WINDOW)))
+def _down(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
+    """Applies a matrix [k, 9] to the first axis of [9, 9, ...], and returns [k, 9, the rest]."""
+    rows = lax.optimization_barrier(squares).reshape(WINDOW, -1)
+    mixed = interleaved_sum([matrix[:, k, None] * rows[k] for k in range(WINDOW)])
+    return lax.optimization_barrier(mixed).reshape(len(matrix), WINDOW, -1)
