@@ -17,7 +17,7 @@ using Found = std::vector<cv::dpm::DPMDetector::ObjectDetection>;
 Found detect_rigid(const cv::HOGDescriptor& hog, const cv::Mat& image) {
   std::vector<cv::Rect> windows;
   std::vector<double> scores;
-  hog.detectMultiScale(image, windows, scores, 0, {8, 8}, {32, 32});
+  hog.detectMultiScale(image, windows, scores, -0.5, {8, 8}, {32, 32}, 1.05, 0);
   Found found;
   for (size_t i = 0; i < windows.size(); ++i) {
     // The 64 x 128 window has a margin of 16 pixels above and below a person, and about 12 beside.

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import dpmjax
+from dpmjax.detection.model_search import survivors
 from dpmjax.evaluation.curves import Curve, match
 
 
@@ -23,14 +24,16 @@ class Peer:
     """One detector, in a process of its own that waits for paths."""
 
     def __init__(self, program: Path, model: Path | str) -> None:
-        pipe = subprocess.PIPE
+        self._rigid, pipe = model == "hog", subprocess.PIPE
         self._process = subprocess.Popen([program, model], stdin=pipe, stdout=pipe, text=True)
 
     def detect(self, path: Path) -> tuple[float, np.ndarray]:
         """Returns the seconds that detection took, and rows of x1, y1, x2, y2, score."""
         print(path, file=self._process.stdin, flush=True)
         seconds, *numbers = map(float, self._process.stdout.readline().split())
-        return seconds, np.reshape(numbers, (-1, 5))
+        rows = np.reshape(numbers, (-1, 5))
+        # The rigid detector's own grouping averages boxes, which costs it much AP.
+        return seconds, rows[survivors(rows[:, :4], rows[:, 4], "smaller")] if self._rigid else rows
 
     def evaluate(self, data: dpmjax.Dataset, label: str) -> tuple[float, float]:
         """Returns the all-point AP, and the seconds that detection took in all."""

@@ -71,11 +71,9 @@ class Benchmark:
         return self.peers["OpenCV DPM, person"].evaluate(self.inria, "person")
 
     def person(self) -> None:
-        """The bundled person models on INRIA's test photos."""
-        ours = {"person": (dpmjax.load_model("person"), None)} | {
-            f"person-cf, {method}": (dpmjax.load_model("person-cf"), method)
-            for method in dpmjax.Hierarchy.METHODS
-        }
+        """The bundled person model on INRIA's test photos."""
+        person = dpmjax.load_model("person")
+        ours = {f"person, {method}": (person, method) for method in person.METHODS}
         times = self._in_turns(["OpenCV DPM, person", "OpenCV HOG, person"], ours, self.people)
         aps = [
             [self.peer_on_inria[0], None],
@@ -122,8 +120,7 @@ class Benchmark:
         """Every method at four sizes, by stage, beside the least time that the hardware needs."""
         photos = [self._resized(self.people[0], size) for size in SIZES]
         dpmjax.save_model(self.stars["car"], car := self.scratch / "car.safetensors")
-        ours = [("person", "person", dpmjax.load_model("person").method)]
-        ours += [("person-cf", "person-cf", method) for method in dpmjax.Hierarchy.METHODS]
+        ours = [("person", "person", method) for method in dpmjax.Hierarchy.METHODS]
         ours += [("car", car, method) for method in dpmjax.Star.METHODS]
         multiply_adds, bandwidth = hardware_limits()
         print(f"{multiply_adds / 1e9:.0f} G multiply-adds and {bandwidth / 1e9:.0f} GB a second\n")

@@ -5,7 +5,7 @@ flattened into a list of equal jobs, and a loop takes a chunk of them at a time.
 is a value, so one compiled program serves all sizes and its cost follows the real work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
@@ -85,6 +85,7 @@ def take(table: Array, indices: Array) -> jax.Array:
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def interleaved_sum(terms: list[jax.Array]) -> jax.Array:
+def interleaved_sum(terms: Sequence[Array]) -> jax.Array:
     """Adds arrays in four independent chains, so that additions do not wait for one another."""
-    return reduce(jnp.add, (reduce(jnp.add, terms[first::4]) for first in range(len(terms[:4]))))
+    chains = (reduce(jnp.add, terms[first::4]) for first in range(len(terms[:4])))
+    return jnp.asarray(reduce(jnp.add, chains))
