@@ -59,9 +59,8 @@ class Detector:
         self._groups = collections.defaultdict(list)
         for search in self._searches:
             per_octave = search.target.per_octave
-            self._groups[
-                per_octave, per_octave in extra and search.extra_octave is not False
-            ].append(search)
+            extra_octave = per_octave in extra and search.extra_octave is not False
+            self._groups[per_octave, extra_octave].append(search)
 
     def __call__(self, image: Array) -> Detections:
         """Returns the detections of all models together, best first."""
@@ -75,10 +74,9 @@ class Detector:
             for attempt in itertools.count():
                 results = _search_together(searches, pixels, extra_octave, attempt)
                 for search, (detections, _) in results.items():
-                    # Only the work of an incomplete attempt counts.
-                    found[search] = (
-                        merge([found[search][:0], detections]) if attempt else detections
-                    )
+                    # Of an earlier, incomplete attempt only the work remains.
+                    earlier = [found[search][:0]] if attempt else []
+                    found[search] = merge([*earlier, detections])
                 if not (searches := [search for search in searches if not results[search][1]]):
                     break
         return [found[search] for search in self._searches]
@@ -111,9 +109,9 @@ class _Snapshot:
 def _prepared(snapshot: _Snapshot, settings: Settings) -> ModelSearch:
     """Keeps recent searches, since preparing a star takes a tenth as long as running it."""
     model = snapshot.model
-    return (
-        StarSearch(model, settings) if isinstance(model, Star) else HierarchySearch(model, settings)
-    )
+    if isinstance(model, Star):
+        return StarSearch(model, settings)
+    return HierarchySearch(model, settings)
 
 
 def _search_together(

@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
         method: One of the model's `METHODS`.
         threshold: The score that a detection must exceed.
         top_k: Return at most this many detections for each model. It is also the number of
-            hypotheses that `cf-exact` rescores, 100 by default.
+            hypotheses that `cf-exact` rescores, 100 by default, and the k of branch and bound.
         levels_per_octave: The scales tried for each doubling of size.
         min_size: The height in pixels of the smallest object sought. The image is enlarged if
             that is less than the model's height.

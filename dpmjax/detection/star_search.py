@@ -202,11 +202,9 @@ def _lookup_table(codebook: np.ndarray, filters: Array) -> bounds.RoundedTable:
 
 def _first_rows(column: jax.Array, count: int) -> np.ndarray:
     """Brings rows to the host. Most pieces have none, and then nothing need be transferred."""
-    return (
-        np.asarray(column)[:count].copy()
-        if count
-        else np.zeros((0, *column.shape[1:]), column.dtype)
-    )
+    if not count:
+        return np.zeros((0, *column.shape[1:]), column.dtype)
+    return np.asarray(column)[:count].copy()
 
 
 def _prepare(

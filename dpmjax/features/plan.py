@@ -141,7 +141,7 @@ def plan_pyramid(
         levels: Level numbers, ascending, as a tuple or a range.
         levels_per_octave: The steps in which the cell size doubles.
         extra_octave: Whether 2-pixel cells give one more octave before the photo is enlarged.
-        min_bucket: The smallest bucket to use. Others are this times a power of two.
+        min_bucket: The smallest bucket to use.
         lanes: See `Plan`.
     """
     cell_sizes = (2, 4, 8) if extra_octave else (4, 8)
@@ -183,7 +183,7 @@ def plan_pyramid(
     )
     bucket = min_bucket
     while np.any(np.greater(needed, capacity(bucket))):
-        bucket *= 2
+        bucket = _next_bucket(bucket)
 
     entries = _SMALLEST_TABLE
     while entries < max(len(names), len(levels)):
@@ -237,6 +237,12 @@ def check_size(shape: tuple[int, int], when: str = "") -> None:
 def row_stride(width: Number) -> Number:
     """Returns the stored length of one colour of one row of a resampled image."""
     return ceil_div(width, BRICK[1]) * BRICK[1]
+
+
+def _next_bucket(bucket: int) -> int:
+    """Doubles small buckets, to compile few. Large ones grow by quarters, to waste less memory."""
+    octave = _SMALLEST_BUCKET << max((bucket // _SMALLEST_BUCKET).bit_length() - 1, 0)
+    return 2 * bucket if bucket < 16 * _SMALLEST_BUCKET else bucket + octave // 4
 
 
 def _image_shape(

@@ -30,7 +30,9 @@ def survey(data: Dataset, label: str) -> Survey:
     kept, misfits = [], []
     for photo in progress(data.photos, "checking images"):
         shape, boxes = image_shape(photo.path), photo.boxes(label)[0]
-        outside = area(clip_boxes(boxes, shape)) < area(boxes) / 2
+        # Where the labels state the right size, a box far over the border is likely to be meant.
+        least = 0.1 if photo.shape else 0.5
+        outside = area(clip_boxes(boxes, shape)) < least * area(boxes)
         if outside.any() or (photo.objects and photo.shape not in (None, shape)):
             misfits.append(photo)
         else:

@@ -26,12 +26,10 @@ PATCHES_PER_TILE = (TILE // PATCH) ** 2
 MOST_UNITS = 32_000
 _PATCHES_PER_CHUNK = 16
 WINDOW = PATCH + PART_SIDE - 1
-# [64, 2] the place of each slot in its tile.
+# [64, 2] the place of each slot in its tile: the bits of y and x alternate.
 Z_ORDER = np.array(
-    [[sum((slot >> 2 * bit + 1 - axis & 1) << bit for bit in range(DEPTH)) for axis in (0, 1)]
-     for slot in range(TILE**2)],
-    np.int32,
-)  # fmt: skip
+    [[int(f"{slot:06b}"[axis::2], 2) for axis in (0, 1)] for slot in range(TILE**2)], np.int32
+)
 
 Values = tuple[jax.Array, ...]
 # From the addresses of cells [n, 9, 9] to an array [n, 4, 4, filters] for each of some maps.
@@ -56,7 +54,7 @@ def slot_terms(tiles: Tiles, level: jax.Array, y: jax.Array, x: jax.Array) -> li
     for axis, place in enumerate((y, x)):
         origin, extent = (take(table[:, axis], level) for table in (tiles.origin, tiles.extent))
         offset = jnp.maximum(jnp.minimum(place - origin, extent - 1), 0)
-        spread = sum((offset & 1 << bit) << bit + 1 - axis for bit in range(DEPTH))
+        spread = sum((offset & (1 << bit)) << (bit + 1 - axis) for bit in range(DEPTH))
         if axis == 0:
             tile = take(tiles.tiling.first, level) + (offset >> DEPTH)
         else:
