@@ -15,12 +15,16 @@ from dpmjax.program_cache import traced_once
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# The first pass removes optimisation barriers before fusion on jax 0.10, which makes the pyramid
+# four times slower. The second splits each small kernel between threads, which costs more than it
+# saves: `detection.scan` gives each core a whole program instead.
+_DISABLED_PASSES = ["cse_barrier_expander", "cpu-parallel-task-assigner"]
+if jax.__version_info__ < (0, 12):
+    # There this pass aborts the process if a small loop still holds a barrier.
+    _DISABLED_PASSES.append("small-while-loop-hoisting")
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    # The first pass removes optimisation barriers before fusion on jax 0.10, which makes the
-    # pyramid four times slower. The second splits each small kernel between threads, which costs
-    # more than it saves: `detection.scan` gives each core a whole program instead.
-    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": ",".join(_DISABLED_PASSES),
 }
 
 

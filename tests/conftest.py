@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 import dpmjax
+from dpmjax.program_cache import keep_programs_in
 from tests import synthetic
 
 hypothesis.settings.register_profile(
@@ -29,6 +30,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_kept_programs():
+    """Undoes a command's turning on of the cache of programs, which would hide later traces."""
+    yield
+    keep_programs_in(None)
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,8 @@ def intersection(first: Array, second: Array) -> Array:
 def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns the intersection over union [n, m] of all pairs of boxes [n, 4] and [m, 4]."""
     shared = intersection(first[:, None], second)
-    return np.asarray(shared / np.maximum(area(first)[:, None] + area(second) - shared, 1e-9))
+    union = np.add.outer(area(first), area(second)) - shared
+    return np.asarray(shared / union.clip(min=1e-9))
 
 
 def cover(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
