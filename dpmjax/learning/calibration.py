@@ -94,7 +94,8 @@ def working_threshold(curve: Curve, *, unseen: bool) -> float:
     f1 = 2 * curve.precision * curve.recall / np.maximum(curve.precision + curve.recall, 1e-9)
     good = np.flatnonzero(f1 >= 0.95 * f1.max())
     lowest = [*curve.scores.tolist(), WHOLE_CURVE_THRESHOLD][int(good[-1]) + 1]
-    return round(float(lowest + (curve.scores[good[0]] - lowest) / (2 if unseen else 3)), 2)
+    point = lowest + (float(curve.scores[good[0]]) - lowest) / (2 if unseen else 3)
+    return round(100 * point) / 100
 
 
 def _stage_thresholds(found: list[Detections], component: int) -> np.ndarray:
