@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import dpmjax
-from dpmjax.detection.model_search import survivors
+from dpmjax.detection.hits import survivors
 from dpmjax.evaluation.curves import Curve, match
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpmjax.detection.boxes import clip_boxes, suppress
 from dpmjax.detection.detections import Detections
-from dpmjax.detection.detector import Detector, detect, detect_many
+from dpmjax.detection.detector import Detector, detect, detect_in_pyramid, detect_many
 from dpmjax.errors import InputError
 from dpmjax.evaluation.report import Report, evaluate
 from dpmjax.features.hog import hog
@@ -27,9 +27,10 @@ from dpmjax.scoring.bounds import (
     quantise,
     quantise_pyramid,
 )
-from dpmjax.scoring.placement import object_boxes, part_boxes, placement_features, placement_score
-from dpmjax.scoring.star_boxes import regress_boxes, star_boxes
+from dpmjax.scoring.extents import object_boxes, part_boxes, regress_boxes, star_boxes
+from dpmjax.scoring.placement import placement_features, placement_score
 from dpmjax.search.cf import search_cf
+from dpmjax.search.cf_bounds import search_cf_bounds
 from dpmjax.search.exact import rescore_exact, search_exact
 from dpmjax.search.roots import Hypotheses, plan_roots
 from dpmjax.search.stars.bank import pack_star
@@ -66,6 +67,7 @@ __all__ = [
     "chebyshev_bounds",
     "clip_boxes",
     "detect",
+    "detect_in_pyramid",
     "detect_many",
     "draw_detections",
     "draw_model",
@@ -97,6 +99,7 @@ __all__ = [
     "search_cascade_bounds",
     "search_cascade_pca",
     "search_cf",
+    "search_cf_bounds",
     "search_dtbb",
     "search_dtbb_bounds",
     "search_exact",

@@ -24,6 +24,7 @@ class Detections:
         work: The HOG cells that entered a product with a full filter, padding included.
         lookups: The cells whose product with a filter was looked up instead.
         pca_products: The cells that entered a product with a filter in the PCA's subspace.
+        probabilities: [n] the chance that each is right. NaN where its model is not calibrated.
     """
 
     boxes: np.ndarray
@@ -35,6 +36,11 @@ class Detections:
     work: int
     lookups: int = 0
     pca_products: int = 0
+    probabilities: np.ndarray = dataclasses.field(default=None)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.probabilities is None:
+            object.__setattr__(self, "probabilities", np.full(len(self), np.nan, np.float32))
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -1,11 +1,15 @@
 """From photos to labelled boxes."""
 
 import collections
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Unpack
 
+import chex
 import jax
 import numpy as np
 
@@ -18,12 +22,16 @@ from dpmjax.detection.scan import scan
 from dpmjax.detection.settings import Options, Settings, settings_for
 from dpmjax.detection.star_search import StarSearch
 from dpmjax.errors import InputError
+from dpmjax.features.hog import CHANNELS
 from dpmjax.features.plan import Plan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.hosts import on_all_hosts
 from dpmjax.io.images import as_rgb
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
+
+# What each search's `finish` returns.
+_Outcomes = dict[ModelSearch, tuple[Detections, bool]]
 
 
 def detect(model: Model | Sequence[Model], image: Array, **options: Unpack[Options]) -> Detections:
@@ -39,6 +47,53 @@ def detect_many(
     return on_all_hosts(Detector(model, **options), map(np.array, images))
 
 
+def detect_in_pyramid(
+    model: Model | Sequence[Model],
+    pyramid: Pyramid,
+    image_shape: tuple[int, ...] | None = None,
+    **options: Unpack[Options],
+) -> Detections:
+    """Is `detect` on features that you already have, with as many channels as the model.
+
+    Args:
+        model: One model or several.
+        pyramid: From `pyramid_from_levels` or `hog_pyramid`. Every level that has the finer ones
+            for a root's parts is searched, unless `min_size` or `max_size` is given.
+        image_shape: The height and width that boxes are clipped to. By default, what the finest
+            level covers.
+        **options: As for `detect`, but the pyramid has its own `levels_per_octave`.
+    """
+    chex.assert_rank(pyramid.cells, 2)
+    if options.get("levels_per_octave") is not None:
+        raise InputError("levels_per_octave is the pyramid's own: give it to what makes that")
+    low, high = float(pyramid.cells.min()), float(pyramid.cells.max())
+    if not math.isfinite(high - low):
+        raise InputError("the pyramid's features must be finite")
+    # A power of two, so that similar pyramids share the prepared model.
+    cell_range = 2.0 ** math.ceil(math.log2(max(high, 0) - min(low, 0) or 1))
+    levels, piece = jax.device_get(pyramid.levels), Piece(jax.device_put(pyramid), {})
+    shape = image_shape or tuple((levels.grid[0] * levels.cell_size[0]).tolist())
+    least, most = options.get("min_size") or 0, options.get("max_size") or math.inf
+
+    def run(model: Model) -> Detections:
+        _check_channels(model, pyramid.cells.shape[1], "the pyramid")
+        settings = settings_for(model, options | {"min_size": least or 1})
+        search = search_for(model, dataclasses.replace(settings, cell_range=cell_range))
+        heights = np.outer([each.shape[0] for each in model.geometries], levels.cell_size)
+        numbers = [set(levels.number[(least <= row) & (row <= most)].tolist()) for row in heights]
+        if (levels.finer < 0).all() and model.geometries[0].depth > 1:
+            raise InputError("parts need a level an octave finer, and the pyramid has no such pair")
+        places = search.target.places(levels, numbers, 0)
+
+        def attempt(searches: list[ModelSearch], number: int) -> _Outcomes:
+            found = search.second_visit([search.visit(piece, places, number)])(piece.pyramid, 0)
+            return {search: search.finish(shape, [levels], [found])}
+
+        return _until_complete([search], attempt)[search]
+
+    return merge(list(map(run, _listed(model))))
+
+
 class Detector:
     """Models and options, checked and moved to the device once. Call it with an image.
 
@@ -48,12 +103,11 @@ class Detector:
     """
 
     def __init__(self, model: Model | Sequence[Model], **options: Unpack[Options]) -> None:
-        self.models = list(model) if isinstance(model, Sequence) else [model]
-        if not self.models or not all(isinstance(each, Model) for each in self.models):
-            raise InputError("give one or more models, as `dpmjax.load_model` returns them")
+        self.models = _listed(model)
+        for each in self.models:
+            _check_channels(each, CHANNELS, "an image's HOG")
         self.settings = [settings_for(each, options) for each in self.models]
-        pairs = zip(map(_Snapshot, self.models), self.settings, strict=True)
-        self._searches = list(itertools.starmap(_prepared, pairs))
+        self._searches = list(map(search_for, self.models, self.settings))
         # Searches can share a pyramid if they agree on its density and its finest cells.
         extra = {each.target.per_octave for each in self._searches if each.extra_octave}
         self._groups = collections.defaultdict(list)
@@ -71,14 +125,7 @@ class Detector:
         pixels = as_rgb(image)
         found: dict[ModelSearch, Detections] = {}
         for (_, extra_octave), searches in self._groups.items():
-            for attempt in itertools.count():
-                results = _search_together(searches, pixels, extra_octave, attempt)
-                for search, (detections, _) in results.items():
-                    # Of an earlier, incomplete attempt only the work remains.
-                    earlier = [found[search][:0]] if attempt else []
-                    found[search] = merge([*earlier, detections])
-                if not (searches := [search for search in searches if not results[search][1]]):
-                    break
+            found |= _until_complete(searches, partial(_search_together, pixels, extra_octave))
         return [found[search] for search in self._searches]
 
     def pyramid_plans(self, image_shape: tuple[int, ...]) -> list[list[Plan]]:
@@ -88,6 +135,25 @@ class Detector:
             lay_out(shape, tuple(search.target for search in searches), extra_octave)[0]
             for (_, extra_octave), searches in self._groups.items()
         ]
+
+
+def search_for(model: Model, settings: Settings) -> ModelSearch:
+    """Returns the search of the model's family."""
+    return _prepared(_Snapshot(model), settings)
+
+
+def _listed(model: Model | Sequence[Model]) -> list[Model]:
+    models = list(model) if isinstance(model, Sequence) else [model]
+    if not models or not all(isinstance(each, Model) for each in models):
+        raise InputError("give one or more models, as `dpmjax.load_model` returns them")
+    return models
+
+
+def _check_channels(model: Model, channels: int, source: str) -> None:
+    if model.channels != channels:
+        raise InputError(
+            f"the {model.label} model takes {model.channels} channels, but {source} has {channels}"
+        )
 
 
 class _Snapshot:
@@ -114,10 +180,26 @@ def _prepared(snapshot: _Snapshot, settings: Settings) -> ModelSearch:
     return HierarchySearch(model, settings)
 
 
+def _until_complete(
+    searches: list[ModelSearch], run: Callable[[list[ModelSearch], int], _Outcomes]
+) -> dict[ModelSearch, Detections]:
+    """Calls `run(searches, attempt)` for those that are not yet complete."""
+    found: dict[ModelSearch, Detections] = {}
+    attempts = itertools.count()
+    while searches:
+        outcomes = run(searches, next(attempts))
+        for search, (detections, _) in outcomes.items():
+            # Of an earlier, incomplete attempt only the work remains.
+            earlier = [found[search][:0]] if search in found else []
+            found[search] = merge([*earlier, detections])
+        searches = [search for search in searches if not outcomes[search][1]]
+    return found
+
+
 def _search_together(
-    searches: list[ModelSearch], image: np.ndarray, extra_octave: bool, attempt: int
-) -> dict[ModelSearch, tuple[Detections, bool]]:
-    """Runs searches on one pyramid. Returns what each one's `finish` does."""
+    image: np.ndarray, extra_octave: bool, searches: list[ModelSearch], attempt: int
+) -> _Outcomes:
+    """Runs searches on one pyramid."""
     targets = tuple(search.target for search in searches)
     plans, places = lay_out((image.shape[0], image.shape[1]), targets, extra_octave)
 
@@ -133,7 +215,8 @@ def _search_together(
         return lambda pyramid, index: [second(pyramid, index) for second in visits]
 
     found = scan(image, plans, visit, revisit if any(each.revisits for each in searches) else None)
+    tables = [plan.levels for plan in plans]
     return {
-        search: search.finish(image.shape, plans, [piece[i] for piece in found])
+        search: search.finish(image.shape, tables, [piece[i] for piece in found])
         for i, search in enumerate(searches)
     }

@@ -25,12 +25,13 @@ def json_rows(image: str, found: Detections) -> list[str]:
                 "image": image,
                 "label": str(label),
                 "score": round(float(score), 6),
+                **({} if np.isnan(chance) else {"probability": round(float(chance), 6)}),
                 "box": rounded(box),
                 "parts": rounded(parts[~np.isnan(parts[:, 0])]),
             }
         )
-        for label, score, box, parts in zip(
-            found.labels, found.scores, found.boxes, found.parts, strict=True
+        for label, score, chance, box, parts in zip(
+            found.labels, found.scores, found.probabilities, found.boxes, found.parts, strict=True
         )
     ]
 

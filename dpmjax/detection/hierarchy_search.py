@@ -1,129 +1,177 @@
 """Detection with a hierarchy."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from dpmjax.detection import programs
-from dpmjax.detection.boxes import clip_boxes
-from dpmjax.detection.detections import Detections
-from dpmjax.detection.layout import lay_out, with_finer_levels
-from dpmjax.detection.model_search import ModelSearch, Piece, survivors
+from dpmjax.compilation import compiled
+from dpmjax.detection.hits import Hits
+from dpmjax.detection.layout import Target, level_of_height
+from dpmjax.detection.model_search import ModelSearch, Piece, Wanted, quantisation
 from dpmjax.detection.settings import Settings
-from dpmjax.features.plan import Plan
+from dpmjax.features.plan import Levels, Plan
 from dpmjax.features.pyramid import Pyramid
+from dpmjax.io.model_file import codebook_of
 from dpmjax.models.hierarchy import Geometry, Hierarchy
+from dpmjax.parallel import OnEachDevice
+from dpmjax.scoring.bounds import lookup_table
+from dpmjax.scoring.extents import object_boxes, part_boxes
 from dpmjax.scoring.tiles import Tiles
-from dpmjax.search.roots import Hypotheses
+from dpmjax.search.cf import search_cf
+from dpmjax.search.cf_bounds import search_cf_bounds
+from dpmjax.search.exact import EXACT_TILE, rescore_exact, search_exact
+from dpmjax.search.roots import Hypotheses, plan_roots
 
 _RESCORED_BY_DEFAULT = 100
 
-ByView = list[Hypotheses[np.ndarray]]
+_search_cf = compiled(search_cf)
+_search_cf_bounds = compiled(search_cf_bounds)
+_search_exact = compiled(search_exact)
+_rescore_exact = compiled(rescore_exact)
+_lookup_table = compiled(lookup_table)
 
 
-class HierarchyTarget(NamedTuple):
-    """What decides where a hierarchy's roots stand: see `Target`.
+@dataclasses.dataclass(frozen=True)
+class HierarchyTarget(Target[Geometry]):
+    """See `Target`. The roots' tiles suit either `exact` or the coarse-to-fine searches."""
 
-    With `steps`, only levels whose number modulo `per_octave` is one of them are searched.
-    """
+    exact: bool = False
 
-    geometries: tuple[Geometry, ...]
-    method: str
-    per_octave: int
-    min_size: float | None
-    max_size: float | None = None
-    steps: frozenset[int] | None = None
+    def last_level(self, geometry: Geometry, photo_shape: tuple[int, int]) -> int:
+        """Returns the last level at which the root fits the photo."""
+        cells = np.maximum(np.subtract(geometry.shape, np.multiply(2, geometry.overhang)), 3)
+        coarsest = np.min(np.divide(photo_shape, cells - 0.5)) * geometry.shape[0]
+        return math.floor(level_of_height(geometry.shape[0], coarsest, self.per_octave))
 
-    def levels(self, photo_shape: tuple[int, int]) -> set[int]:
-        """See `Target`."""
-        numbers = (k for each in self.geometries for k in self._root_levels(each, photo_shape))
-        return with_finer_levels(numbers, self.geometries[0].depth, self.per_octave)
-
-    def places(self, plan: Plan) -> list[Tiles]:
+    def places(self, levels: Levels, numbers: Sequence[Container[int]], bucket: int) -> list[Tiles]:
         """Returns each component's roots."""
-        height, width = np.asarray(plan.photo_shape).tolist()
-        return [
-            programs.roots_for(each, plan, self.method, self._root_levels(each, (height, width)))
-            for each in self.geometries
-        ]
 
-    def _root_levels(self, geometry: Geometry, photo_shape: tuple[int, int]) -> list[int]:
-        sizes = self.min_size, self.max_size
-        numbers = programs.root_levels(geometry, photo_shape, self.per_octave, *sizes)
-        return [k for k in numbers if self.steps is None or k % self.per_octave in self.steps]
+        def roots(geometry: Geometry, own: Container[int]) -> Tiles:
+            side = EXACT_TILE if self.exact else geometry.root_block
+            # A root's cell has 4^(depth + 1) pixels. Coarser octaves and padding triple the count.
+            usual = max(3 * bucket // (4 ** (geometry.depth + 1) * side**2), 1)
+            return plan_roots(geometry, levels, side, numbers=own, min_capacity=usual)
+
+        return list(map(roots, self.geometries, numbers))
 
 
-def lay_out_roots(
-    model: Hierarchy, shape: tuple[int, ...], method: str, steps: frozenset[int] | None = None
-) -> tuple[list[Plan], list[list[Tiles]]]:
-    """Returns the pieces that a model needs by default, and its roots, by [piece][component]."""
-    sizes = model.levels_per_octave, model.min_size, None
-    target = HierarchyTarget(model.geometries, method, *sizes, steps)
-    plans, places = lay_out((shape[0], shape[1]), (target,), False, "chains" if steps else "packed")
-    return plans, [roots for [roots] in places]
+class Searched(NamedTuple):
+    """One view's hypotheses in a piece, and how many times a filter's score was looked up."""
+
+    found: Hypotheses[np.ndarray]
+    looked_up: int = 0
 
 
-class HierarchySearch(ModelSearch[ByView]):
-    """See `ModelSearch`. A piece's result holds the hypotheses of each view."""
+class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
+    """See `ModelSearch`. A piece's result has an item for each view."""
+
+    OVERLAP = "smaller"
 
     def __init__(self, model: Hierarchy, settings: Settings) -> None:
-        self._model, self.settings = model, settings
-        self._views = programs.views(model)
-        sizes = settings.levels_per_octave, settings.min_size, settings.max_size
-        self.target = HierarchyTarget(model.geometries, settings.method, *sizes)
+        method = settings.method
+        super().__init__(model, settings, partial(HierarchyTarget, exact=method == "exact"))
+        views, depth = self.model.views, model.geometries[0].depth
+        self._numbers = self.components_of(np.arange(len(views))).tolist()
+        self._views = OnEachDevice(views)
+        self._no_hits = Hits.none(model.geometries[0].parts, depth)
         enlarges = (settings.min_size or math.inf) < max(model.native_heights)
         self.extra_octave = False if enlarges else None
-        pruning = model.cascade if settings.method == "cf-cascade" else None
-        self._stages = pruning.at(settings.threshold) if pruning else [None] * len(model.components)
+        self._stages = np.full((len(model.components), depth - 1), -np.inf, np.float32)
+        if model.cascade and method in ("cf-cascade", "cf-bounds"):
+            self._stages = model.cascade.at(settings.threshold)
+        if method == "cf-bounds":
+            codebook = codebook_of(model)
+            self._encoding = quantisation(codebook)
+            self._tables = OnEachDevice([_lookup_table(codebook, each.filters) for each in views])
 
-    def visit(self, piece: Piece, places: list[Tiles], attempt: int) -> ByView:
+    def components_of(self, views: np.ndarray) -> np.ndarray:
         """See `ModelSearch`."""
-        method = self.settings.method
-        return [
-            programs.search(component, piece.pyramid, places[number], method, self._stages[number])
-            for component, number, _ in self._views
-        ]
+        return views.astype(int) // (1 + self.model.mirror)
+
+    def visit(self, piece: Piece, places: list[Tiles], attempt: int = 0) -> list[Searched]:
+        """See `ModelSearch`."""
+        return [self._search(piece, view, places[n]) for view, n in enumerate(self._numbers)]
 
     @property
     def revisits(self) -> bool:
         """See `ModelSearch`."""
         return self.settings.method == "cf-exact"
 
-    def second_visit(self, found: list[ByView]) -> Callable[[Pyramid, int], ByView]:
+    def second_visit(self, found: list[list[Searched]]) -> Callable[[Pyramid, int], list[Searched]]:
         """Places exactly the parts of the k best hypotheses in the whole photo."""
         if not self.revisits:
             return super().second_visit(found)
-        scores = np.sort(np.concatenate([each.scores for piece in found for each in piece]))
+        scores = np.sort(np.concatenate([each.scores for piece in found for each, _ in piece]))
         floor = scores[-min(self.settings.top_k or _RESCORED_BY_DEFAULT, len(scores))]
         return lambda pyramid, index: [
-            programs.rescore(
-                view.component, pyramid, each, (each.scores >= floor) & (each.scores > -np.inf)
+            Searched(
+                self.rescored(pyramid, view, each, (each.scores >= floor) & (each.scores > -np.inf))
             )
-            for view, each in zip(self._views, found[index], strict=True)
+            for view, (each, _) in enumerate(found[index])
         ]
 
-    def finish(
-        self, image_shape: tuple[int, ...], plans: list[Plan], found: list[ByView]
-    ) -> tuple[Detections, bool]:
-        """Turns hypotheses above the threshold into clipped, suppressed detections."""
-        geometry = self._model.geometries[0]
-        shapes = [(4,), (), (geometry.parts - 1, 4), (geometry.depth,)]
-        columns = [(*(np.zeros((0, *shape), np.float32) for shape in shapes), np.zeros(0, int))]
-        work = 0
-        for plan, piece in zip(plans, found, strict=True):
-            for (component, number, _), each in zip(self._views, piece, strict=True):
-                work += int(each.evaluations) * math.prod(component.geometry.shape)
-                slots = np.flatnonzero(each.scores > self.settings.threshold)
-                if len(slots):
-                    boxes, parts = programs.boxes_of(component.geometry, plan, each, slots)
-                    scores, partial = each.scores[slots], each.partial_scores[slots]
-                    columns.append(
-                        (boxes, scores, parts[:, 1:], partial, np.full(len(slots), number))
-                    )
-        boxes, scores, parts, partial, numbers = map(np.concatenate, zip(*columns, strict=True))
-        boxes = np.asarray(clip_boxes(boxes, image_shape))
-        labels = np.full(len(scores), self._model.label)
-        candidates = Detections(boxes, scores, labels, parts, numbers, partial, work)
-        return candidates[survivors(boxes, scores, "smaller")[: self.settings.top_k]], True
+    def rescored(
+        self, pyramid: Pyramid, view: int, found: Hypotheses[np.ndarray], chosen: np.ndarray
+    ) -> Hypotheses[np.ndarray]:
+        """Is `rescore_exact` for one view."""
+        return _to_host(_rescore_exact(self._views.here()[view], pyramid, found, chosen))
+
+    def hits(self, levels: Levels, found: list[Searched]) -> Hits:
+        """See `ModelSearch`."""
+        least = self.settings.threshold
+        return Hits.joined([self._hits(levels, v, e, least) for v, (e, _) in enumerate(found)])
+
+    def hits_on(self, pyramid: Pyramid, plan: Plan, wanted: Wanted) -> Hits:
+        """Tries the 3 x 3 roots nearest the object's centre in each level."""
+        # Each of the few roots is followed: the best of their block may miss the box.
+        side, found = 3 if self.settings.method == "exact" else 1, [self._no_hits]
+        for view, number in enumerate(self._numbers):
+            roots = plan_roots(
+                self.model.geometries[number], plan.levels, side,
+                numbers=wanted.numbers[number], around=wanted.centre, min_capacity=128,
+            )  # fmt: skip
+            if roots.count:
+                each, _ = self._search(Piece(pyramid, {}), view, roots)
+                found.append(self._hits(plan.levels, view, each, -np.inf))
+        hits = Hits.joined(found)
+        return hits[wanted.fits(hits.boxes)]
+
+    def _search(self, piece: Piece, view: int, roots: Tiles) -> Searched:
+        settings, scene = self.settings, (self._views.here()[view], piece.pyramid, roots)
+        stages = self._stages[self._numbers[view]]
+        if settings.method == "exact":
+            return Searched(_to_host(_search_exact(*scene)))
+        if settings.method != "cf-bounds":
+            return Searched(_to_host(_search_cf(*scene, stages)))
+        found, looked_up = _search_cf_bounds(
+            *scene, self._tables.here()[view], piece.encoded(self._encoding),
+            np.float32(settings.error_probability), np.float32(settings.threshold), stages,
+        )  # fmt: skip
+        return Searched(_to_host(found), int(looked_up))
+
+    def _hits(self, table: Levels, view: int, found: Hypotheses[np.ndarray], least: float) -> Hits:
+        if not len(slots := np.flatnonzero(found.scores > least)):
+            return self._no_hits
+        geometry = self.model.geometries[self._numbers[view]]
+        levels, places = found.levels[slots], found.places[slots]
+        filters = np.asarray(part_boxes(geometry, table.cell_size[levels], places))
+        views, boxes = np.full(len(slots), view), np.asarray(object_boxes(geometry, filters))
+        partial_scores = found.partial_scores[slots]
+        return Hits(found.scores[slots], views, levels, places, partial_scores, boxes, filters)
+
+    def _work(self, found: list[list[Searched]]) -> dict[str, int]:
+        cells = [math.prod(self.model.geometries[number].shape) for number in self._numbers]
+        sized = [pair for piece in found for pair in zip(cells, piece, strict=True)]
+        return {
+            "work": sum(size * int(each.found.evaluations) for size, each in sized),
+            "lookups": sum(size * each.looked_up for size, each in sized),
+        }
+
+
+def _to_host(found: Hypotheses[jax.Array]) -> Hypotheses[np.ndarray]:
+    return jax.tree.map(np.asarray, found)

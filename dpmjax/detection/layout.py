@@ -1,26 +1,67 @@
 """Chooses the levels that some models need in a photo, and plans each model's places in them."""
 
+import abc
+import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterable
-from typing import Any, Protocol
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 from dpmjax.detection.scan import Split, plan_pieces
-from dpmjax.features.plan import CELL_SIZE, Plan
+from dpmjax.features.plan import CELL_SIZE, Levels, Plan
+from dpmjax.models.hierarchy import Geometry
+from dpmjax.models.star import StarGeometry
+
+Structure = TypeVar("Structure", Geometry, StarGeometry)
 
 
-class Target(Hashable, Protocol):
-    """What a model searches, without its weights. Equal targets share their plans."""
+@dataclasses.dataclass(frozen=True)
+class Target(abc.ABC, Generic[Structure]):
+    """What a model searches, without its weights. Equal targets share their plans.
 
-    @property
-    def per_octave(self) -> int:
-        """The levels in an octave."""
+    Attributes:
+        geometries: The structure of each component.
+        per_octave: The levels in an octave.
+        min_sizes: For each component, the height in pixels of the smallest object sought.
+        max_size: The height of the largest.
+        steps: If given, only levels whose number modulo `per_octave` is one of these are searched.
+    """
 
-    def levels(self, photo_shape: tuple[int, int]) -> set[int]:
-        """Returns the numbers of all the levels that its filters need."""
+    geometries: tuple[Structure, ...]
+    per_octave: int
+    min_sizes: tuple[float, ...]
+    max_size: float | None = None
+    steps: frozenset[int] | None = None
 
-    def places(self, plan: Plan) -> Any:
-        """Returns where its filters stand in one piece of the pyramid."""
+    @abc.abstractmethod
+    def last_level(self, geometry: Structure, photo_shape: tuple[int, int]) -> int:
+        """Returns the number of the coarsest level at which a root is sought."""
+
+    @abc.abstractmethod
+    def places(self, levels: Levels, numbers: Sequence[Container[int]], bucket: int) -> Any:
+        """Returns where the filters stand, given the level numbers of each component's root.
+
+        There is room for a photo of `bucket` pixels, so that few array shapes occur.
+        """
+
+    def root_levels(self, photo_shape: tuple[int, int]) -> list[list[int]]:
+        """Returns the level numbers of each component's root."""
+        return [
+            [
+                number
+                for number in levels_between(
+                    each.shape[0], self.per_octave, least, self.max_size,
+                    self.last_level(each, photo_shape),
+                )
+                if self.steps is None or number % self.per_octave in self.steps
+            ]
+            for each, least in zip(self.geometries, self.min_sizes, strict=True)
+        ]  # fmt: skip
+
+    def with_part_levels(self, numbers: Iterable[Iterable[int]]) -> set[int]:
+        """Returns the numbers of all levels that the filters need, given those of each root."""
+        roots = (number for each in numbers for number in each)
+        return with_finer_levels(roots, self.geometries[0].depth, self.per_octave)
 
 
 @functools.lru_cache(maxsize=128)
@@ -31,11 +72,15 @@ def lay_out(
     split: Split = "packed",
 ) -> tuple[list[Plan], list[list[Any]]]:
     """Returns the pieces of a photo's pyramid, and the targets' places, indexed [piece][target]."""
-    levels = set().union(*(target.levels(photo_shape) for target in targets))
+    roots = [(target, target.root_levels(photo_shape)) for target in targets]
+    levels = set().union(*(target.with_part_levels(numbers) for target, numbers in roots))
     plans = plan_pieces(
         photo_shape, levels, targets[0].per_octave, extra_octave=extra_octave, split=split
     )
-    return plans, [[target.places(plan) for target in targets] for plan in plans]
+    return plans, [
+        [target.places(plan.levels, numbers, plan.bucket) for target, numbers in roots]
+        for plan in plans
+    ]
 
 
 def level_of_height(rows: int, height: float, per_octave: int) -> float:

@@ -1,23 +1,31 @@
-"""One model's share of the work of detection. Each family has a subclass."""
+"""One model's share of the work of detection and of training. Each family has a subclass."""
 
 import abc
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+import dataclasses
+import math
+from collections.abc import Callable, Container, Hashable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from dpmjax.compilation import compiled
-from dpmjax.detection.boxes import Overlap, suppress_sorted
+from dpmjax.detection.boxes import Overlap, clip_boxes
 from dpmjax.detection.detections import Detections
-from dpmjax.detection.layout import Target
+from dpmjax.detection.hits import Hits, survivors
+from dpmjax.detection.layout import Target, lay_out
 from dpmjax.detection.settings import Settings
-from dpmjax.features.plan import Plan
+from dpmjax.features.plan import Levels, Plan
 from dpmjax.features.pyramid import Pyramid
+from dpmjax.models.families import Family, Model
+from dpmjax.scoring.bounds import quantise_pyramid
+from dpmjax.scoring.extents import regress_boxes
 
 Result = TypeVar("Result")
-Encoded = TypeVar("Encoded")
+Encoding = tuple[Hashable, Callable[[Pyramid], Any]]
 
-_suppress_sorted = compiled(suppress_sorted, static_argnames="overlap")
+_quantise = compiled(quantise_pyramid)
 
 
 class Piece(NamedTuple):
@@ -26,29 +34,69 @@ class Piece(NamedTuple):
     pyramid: Pyramid
     encodings: dict[Hashable, Any]
 
-    def encoded(self, key: Hashable, encode: Callable[[Pyramid], Encoded]) -> Encoded:
-        """Returns `encode(pyramid)`, computed once for each key."""
+    def encoded(self, encoding: Encoding) -> Any:
+        """Given a key and a function of the pyramid, returns its value, computed once for a key."""
+        key, encode = encoding
         if key not in self.encodings:
             self.encodings[key] = encode(self.pyramid)
         return self.encodings[key]
 
 
-class ModelSearch(abc.ABC, Generic[Result]):
+def quantisation(codebook: np.ndarray) -> Encoding:
+    """Returns the encoding of cells as codewords."""
+    return codebook.tobytes(), partial(_quantise, codebook)
+
+
+class Wanted(NamedTuple):
+    """The roots that may explain one labelled object.
+
+    Attributes:
+        numbers: The level numbers for each component.
+        centre: The object's middle (y, x) in pixels.
+        fits: Tells which of some boxes [n, 4] overlap it enough.
+    """
+
+    numbers: Sequence[Container[int]]
+    centre: tuple[float, float]
+    fits: Callable[[np.ndarray], np.ndarray]
+
+
+class ModelSearch(abc.ABC, Generic[Family, Result]):
     """Searches the pieces of a pyramid one by one, then makes detections of all the results.
 
     Attributes:
-        settings: The options as they apply to the model.
+        model: The model, on the host.
+        settings: The options as they apply to it.
         target: What it searches.
         extra_octave: Whether its levels under the 4-pixel octave have 2-pixel cells. None if it
             needs no such level, and so can share a pyramid of either kind.
     """
 
-    settings: Settings
-    target: Target
+    OVERLAP: ClassVar[Overlap]
     extra_octave: bool | None
+    _no_hits: Hits
+
+    def __init__(self, model: Family, settings: Settings, target: Callable[..., Target]) -> None:
+        self.model: Family = jax.device_get(model)
+        self.settings = settings
+        min_sizes = tuple(settings.min_size or native for native in model.native_heights)
+        self.target = target(
+            model.geometries, settings.levels_per_octave, min_sizes, settings.max_size
+        )
+
+    def lay_out(
+        self, shape: tuple[int, ...], steps: frozenset[int] | None = None
+    ) -> tuple[list[Plan], list[Any]]:
+        """Returns the pieces that this search alone needs in a photo, and its places in each."""
+        target = dataclasses.replace(self.target, steps=steps)
+        plans, places = lay_out(
+            (shape[0], shape[1]), (target,), bool(self.extra_octave),
+            "chains" if steps else "packed",
+        )  # fmt: skip
+        return plans, [own for [own] in places]
 
     @abc.abstractmethod
-    def visit(self, piece: Piece, places: Any, attempt: int) -> Result:
+    def visit(self, piece: Piece, places: Any, attempt: int = 0) -> Result:
         """Searches a piece. `attempt` counts how often `finish` has asked for more."""
 
     @property
@@ -61,21 +109,61 @@ class ModelSearch(abc.ABC, Generic[Result]):
         return lambda _, index: found[index]
 
     @abc.abstractmethod
+    def hits(self, levels: Levels, found: Result) -> Hits:
+        """Returns the placements of one piece that beat the threshold."""
+
+    @abc.abstractmethod
+    def hits_on(self, pyramid: Pyramid, plan: Plan, wanted: Wanted) -> Hits:
+        """Returns the placements that fit one object, whatever their scores."""
+
+    @abc.abstractmethod
+    def _work(self, found: list[Result]) -> dict[str, int]:
+        """Returns the counts of `Detections`."""
+
+    def _floor(self, found: list[Result]) -> float:
+        """Returns a score above which nothing is missing."""
+        return -math.inf
+
+    def final_boxes(self, hits: Hits, image_shape: tuple[int, ...]) -> np.ndarray:
+        """Returns the boxes [n, 4] that detection reports."""
+        boxes, regression = clip_boxes(hits.boxes, image_shape), self.model.regression
+        if self.settings.box_regression and regression is not None:
+            moved = regress_boxes(regression[hits.views], boxes, hits.filters)
+            boxes = clip_boxes(moved, image_shape)
+        return np.asarray(boxes)
+
     def finish(
-        self, image_shape: tuple[int, ...], plans: list[Plan], found: list[Result]
+        self, image_shape: tuple[int, ...], tables: list[Levels], found: list[Result]
     ) -> tuple[Detections, bool]:
         """Returns the detections, and whether they are complete. If not, visit again."""
+        model, top_k = self.model, self.settings.top_k
+        hits = Hits.joined([self._no_hits, *map(self.hits, tables, found)])
+        # Suppression goes best first, so it is right down to where some piece stopped looking.
+        if stopped := (floor := self._floor(found)) > np.float32(self.settings.threshold):
+            hits = hits[hits.scores > floor]
+        boxes = self.final_boxes(hits, image_shape)
+        kept = survivors(boxes, hits.scores, self.OVERLAP)[:top_k]
+        hits = hits[kept]
+        detections = Detections(
+            boxes=boxes[kept],
+            scores=hits.scores,
+            labels=np.full(len(hits), model.label),
+            parts=hits.filters[:, 1:],
+            components=self.components_of(hits.views),
+            partial_scores=hits.partial_scores,
+            probabilities=probabilities(model, hits.scores),
+            **self._work(found),
+        )
+        return detections, not stopped or len(kept) == top_k
+
+    def components_of(self, views: np.ndarray) -> np.ndarray:
+        """Returns the number of the component that each view shows."""
+        return views.astype(int)
 
 
-def survivors(boxes: np.ndarray, scores: np.ndarray, overlap: Overlap) -> np.ndarray:
-    """Returns the indices that suppression keeps, best first."""
-    # Ties go by position, so that the result does not depend on how the pyramid was split.
-    order = np.lexsort((*boxes.T, -scores))
-    if not len(order):
-        return order
-    slots = 1024
-    while slots < len(order):
-        slots *= 16
-    padded = np.zeros((slots, 4), np.float32)
-    padded[: len(order)] = boxes[order]
-    return order[np.asarray(_suppress_sorted(padded, len(order), overlap=overlap))[: len(order)]]
+def probabilities(model: Model, scores: np.ndarray) -> np.ndarray:
+    """Returns the chance [n] that each detection is right, or NaN if the model cannot tell."""
+    if model.logistic is None:
+        return np.full_like(scores, np.nan)
+    slope, offset = np.asarray(model.logistic)
+    return np.exp(-np.logaddexp(0, -(slope * scores + offset)))

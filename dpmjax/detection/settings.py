@@ -6,10 +6,12 @@ from numbers import Integral
 from typing import TypedDict
 
 from dpmjax.errors import InputError
+from dpmjax.io.model_file import bundled_models
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model, smallest_height
+from dpmjax.models.hierarchy import Hierarchy
 
 # `dtbb-bounds` adds up nine intervals where the cascade forms one, so it can afford a larger p_e.
-_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01}
+_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01, "cf-bounds": 0.05}
 
 
 class Options(TypedDict, total=False):
@@ -41,7 +43,7 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`Options` as they apply to one model."""
+    """`Options` as they apply to one model, and for a caller's own features their `cell_range`."""
 
     method: str
     threshold: float
@@ -51,6 +53,7 @@ class Settings:
     top_k: int | None = None
     error_probability: float = 1.0
     box_regression: bool = True
+    cell_range: float | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -92,9 +95,11 @@ def settings_for(model: Model, options: Options) -> Settings:
     )
     settings = dataclasses.replace(defaults, **given)
     if settings.method not in model.METHODS:
+        hierarchy = f"{model.label}-cf"
+        has_twin = settings.method in Hierarchy.METHODS and hierarchy in bundled_models()
         raise InputError(
             f"method must be one of {', '.join(model.METHODS)} for the {model.label} model, "
-            f"not {settings.method!r}"
+            f"not {settings.method!r}" + (f"; the bundled {hierarchy} has it" if has_twin else "")
         )
     if settings.method in model.CALIBRATED_METHODS and model.cascade is None:
         raise InputError(

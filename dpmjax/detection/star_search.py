@@ -1,7 +1,8 @@
 """Detection with a mixture of stars."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,27 +14,27 @@ from jax import lax
 from dpmjax.chunks import Array
 from dpmjax.compilation import Bundle, compiled
 from dpmjax.detection import spares
-from dpmjax.detection.boxes import clip_boxes
-from dpmjax.detection.detections import Detections
-from dpmjax.detection.layout import levels_between, with_finer_levels
-from dpmjax.detection.model_search import ModelSearch, Piece, survivors
+from dpmjax.detection.hits import Hits
+from dpmjax.detection.layout import Target
+from dpmjax.detection.model_search import Encoding, ModelSearch, Piece, Wanted, quantisation
 from dpmjax.detection.settings import Settings
-from dpmjax.features.plan import CELL_SIZE, Plan, reference_levels
+from dpmjax.features.hog import CHANNEL_MAXIMA
+from dpmjax.features.plan import CELL_SIZE, Levels, Plan, reference_levels
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.model_file import codebook_of
 from dpmjax.models.star import PART_SIDE, Star, StarGeometry
 from dpmjax.parallel import OnEachDevice
 from dpmjax.scoring import bounds
-from dpmjax.scoring.star_boxes import regress_boxes, star_boxes
+from dpmjax.scoring.extents import star_boxes
 from dpmjax.search.stars import cascade, dtbb, exact
 from dpmjax.search.stars.bank import Bank, Filters, pack_star
 from dpmjax.search.stars.records import Found, Memory, Placements, blank_memory
+from dpmjax.search.stars.rescore import rescore_star
 from dpmjax.search.stars.sites import Sites, plan_sites
 
 # One object makes about this many placements in a piece, all but one of which are suppressed.
 _PLACEMENTS_PER_OBJECT = 16
-
-_Encoding = tuple[Hashable, Callable[[Pyramid], Any]]
+_RESCORED_AT_ONCE = 512
 
 
 def _program(search: Callable[..., Found]) -> Callable[..., tuple]:
@@ -61,37 +62,22 @@ _PROGRAMS = {
     "cascade-pca": (_program(cascade.search_cascade_pca), cascade.CASCADE_MAPS),
     "cascade-bounds": (_program(cascade.search_cascade_bounds), cascade.CASCADE_MAPS),
 }
-_quantise = compiled(bounds.quantise_pyramid)
 project_pyramid = compiled(cascade.project_pyramid)
 
 
-class StarTarget(NamedTuple):
-    """What decides where a star's filters stand: see `Target`. `min_sizes` are by component."""
+@dataclasses.dataclass(frozen=True)
+class StarTarget(Target[StarGeometry]):
+    """See `Target`."""
 
-    geometries: tuple[StarGeometry, ...]
-    per_octave: int
-    min_sizes: tuple[float, ...]
-    max_size: float | None
+    def last_level(self, geometry: StarGeometry, photo_shape: tuple[int, int]) -> int:
+        """Returns the last level of voc-release5's pyramid."""
+        return reference_levels(photo_shape, self.per_octave).stop - 1
 
-    def levels(self, photo_shape: tuple[int, int]) -> set[int]:
+    def places(
+        self, levels: Levels, numbers: Sequence[Container[int]], bucket: int
+    ) -> Bundle[Sites]:
         """See `Target`."""
-        numbers = (number for each in self._root_levels(photo_shape) for number in each)
-        return with_finer_levels(numbers, 2, self.per_octave)
-
-    def places(self, plan: Plan) -> Bundle[Sites]:
-        """See `Target`."""
-        height, width = np.asarray(plan.photo_shape).tolist()
-        numbers = self._root_levels((height, width))
-        return Bundle.of(
-            plan_sites(self.geometries, plan.levels, numbers=numbers, pixels=plan.bucket)
-        )
-
-    def _root_levels(self, photo_shape: tuple[int, int]) -> list[range]:
-        last = reference_levels(photo_shape, self.per_octave).stop - 1
-        return [
-            levels_between(each.shape[0], self.per_octave, min_size, self.max_size, last)
-            for each, min_size in zip(self.geometries, self.min_sizes, strict=True)
-        ]
+        return Bundle.of(plan_sites(self.geometries, levels, numbers=numbers, pixels=bucket))
 
 
 class Harvest(NamedTuple):
@@ -103,31 +89,30 @@ class Harvest(NamedTuple):
     floor: float
 
 
-class StarSearch(ModelSearch[Harvest]):
+class StarSearch(ModelSearch[Star, Harvest]):
     """See `ModelSearch`."""
+
+    OVERLAP = "own"
 
     def __init__(self, model: Star, settings: Settings) -> None:
         model.check()
-        self._model, self.settings = jax.device_get(model), settings
-        min_sizes = tuple(settings.min_size or native for native in model.native_heights)
-        self.target = StarTarget(
-            model.geometries, settings.levels_per_octave, min_sizes, settings.max_size
-        )
-        cells = (
-            size / each.shape[0] for size, each in zip(min_sizes, model.geometries, strict=True)
-        )
-        self.extra_octave = model.extra_octave if min(cells) < CELL_SIZE else None
-        bank = pack_star(self._model)
-        arguments, self._encoding = _prepare(self._model, bank, settings)
-        self._weights = OnEachDevice((bank, arguments))
+        super().__init__(model, settings, StarTarget)
+        filters = 1 + len(model.geometries[0].anchors)
+        self._no_hits = Hits.none(filters, filters)
+        sizes = zip(self.target.min_sizes, model.geometries, strict=True)
+        finest_cell = min(size / each.shape[0] for size, each in sizes)
+        self.extra_octave = model.extra_octave if finest_cell < CELL_SIZE else None
+        self.bank = pack_star(self.model, settings.cell_range or CHANNEL_MAXIMA)
+        arguments, self._encoding = _prepare(self.model, self.bank, settings)
+        self._weights = OnEachDevice((self.bank, arguments))
 
-    def visit(self, piece: Piece, places: Bundle[Sites], attempt: int) -> Harvest:
+    def visit(self, piece: Piece, places: Bundle[Sites], attempt: int = 0) -> Harvest:
         """See `ModelSearch`."""
         search, maps = _PROGRAMS[self.settings.method]
         bank, shared = self._weights.here()
         pyramid, arguments = piece.pyramid, dict(shared)
         if self._encoding:
-            arguments["cells"] = piece.encoded(*self._encoding)
+            arguments["cells"] = piece.encoded(self._encoding)
         if "best" in arguments and (top_k := self.settings.top_k):
             best = (1 + _PLACEMENTS_PER_OBJECT * (top_k - 1)) * 8**attempt
             arguments["best"] = np.int32(min(best, 2**30))
@@ -142,57 +127,73 @@ class StarSearch(ModelSearch[Harvest]):
         placements = Placements(*(_first_rows(column, count) for column in placements))
         return Harvest(placements, filtered, approximated, float(counts.view(np.float32)[-1]))
 
-    def finish(
-        self, image_shape: tuple[int, ...], plans: list[Plan], found: list[Harvest]
-    ) -> tuple[Detections, bool]:
+    def hits(self, levels: Levels, found: Harvest) -> Hits:
         """See `ModelSearch`."""
-        candidates = self.candidates(image_shape, plans, found)
-        # Suppression goes best first, so it is right down to where some piece stopped looking.
-        floor = max((each.floor for each in found), default=-math.inf)
-        candidates = candidates[candidates.scores > floor]
-        kept = survivors(candidates.boxes, candidates.scores, "own")[: self.settings.top_k]
-        complete = floor <= np.float32(self.settings.threshold) or len(kept) == self.settings.top_k
-        return candidates[kept], bool(complete)
+        return self._hits(levels, found.placements)
 
-    def candidates(
-        self, image_shape: tuple[int, ...], plans: list[Plan], found: list[Harvest]
-    ) -> Detections:
-        """Returns the placements of all pieces in order, with their boxes, before suppression."""
-        model, filters = self._model, 1 + len(self._model.geometries[0].anchors)
-        columns: list[tuple] = [
-            (
-                np.zeros(0, "f4"),
-                np.zeros(0, int),
-                np.zeros((0, filters), "f4"),
-                np.zeros((0, filters, 4), "f4"),
+    def hits_on(self, pyramid: Pyramid, plan: Plan, wanted: Wanted) -> Hits:
+        """Tries every root that fits, which for an object cut by the border may reach past it."""
+        places = self.target.places(plan.levels, wanted.numbers, plan.bucket)
+        sites, roots = places.opened(), [np.zeros((0, 4), np.int32)]
+        for level, view in np.argwhere((sites.last_root >= sites.first_root).all(axis=2)):
+            first = sites.first_root[view]
+            corners = np.indices(sites.last_root[level, view] + 1 - first).reshape(2, -1).T + first
+            ends = corners + self.model.geometries[view].shape
+            boxes = (
+                np.column_stack([corners[:, ::-1], ends[:, ::-1]]) * plan.levels.cell_size[level]
             )
-        ]
-        for plan, (each, *_) in zip(plans, found, strict=True):
-            if len(each.scores):
-                cell_sizes = plan.levels.cell_size[each.levels]
-                boxes = star_boxes(model.geometries, each.components, cell_sizes, each.places)
-                columns.append((each.scores, each.components, each.gains.cumsum(axis=1), boxes))
-        scores, components, partial_scores, parts = map(np.concatenate, zip(*columns, strict=True))
-        boxes = clip_boxes(parts[:, 0], image_shape)
-        if self.settings.box_regression and model.regression is not None:
-            boxes = clip_boxes(
-                regress_boxes(model.regression[components], boxes, parts), image_shape
-            )
+            corners = corners[wanted.fits(boxes)]
+            roots.append(np.column_stack([np.tile([view, level], (len(corners), 1)), corners]))
+        table = np.concatenate(roots, dtype=np.int32)
+        placed = rescored(self._weights.here()[0], pyramid, places, *table[:, :2].T, table[:, 2:])
+        hits = self._hits(plan.levels, placed)
+        return hits[hits.scores > -np.inf]
 
-        cells = PART_SIDE**2
-        approximated = cells * sum(each.approximated for each in found)
-        by_pca = self.settings.method == "cascade-pca"
-        return Detections(
-            boxes=np.asarray(boxes),
-            scores=scores,
-            labels=np.full(len(scores), model.label),
-            parts=parts[:, 1:],
-            components=components,
-            partial_scores=partial_scores,
-            work=cells * sum(each.filtered for each in found),
-            lookups=0 if by_pca else approximated,
-            pca_products=approximated if by_pca else 0,
-        )
+    def _hits(self, table: Levels, found: Placements[np.ndarray]) -> Hits:
+        scores, views, levels, places, gains = found
+        if not len(scores):
+            return self._no_hits
+        cell_sizes = table.cell_size[levels]
+        filters = np.asarray(star_boxes(self.model.geometries, views, cell_sizes, places))
+        return Hits(scores, views, levels, places, gains.cumsum(axis=1), filters[:, 0], filters)
+
+    def _work(self, found: list[Harvest]) -> dict[str, int]:
+        cheap = "pca_products" if self.settings.method == "cascade-pca" else "lookups"
+        return {
+            "work": PART_SIDE**2 * sum(each.filtered for each in found),
+            cheap: PART_SIDE**2 * sum(each.approximated for each in found),
+        }
+
+    def _floor(self, found: list[Harvest]) -> float:
+        return max((each.floor for each in found), default=-math.inf)
+
+
+def rescored(
+    bank: Bank,
+    pyramid: Pyramid,
+    sites: Bundle[Sites],
+    components: np.ndarray,
+    levels: np.ndarray,
+    corners: np.ndarray,
+) -> Placements[np.ndarray]:
+    """Is `rescore_star` for any number of roots, with one compiled program."""
+    count, filters = len(components), 1 + bank.parts
+    scores, gains = np.zeros(count, np.float32), np.zeros((count, filters), np.float32)
+    roots = Placements(scores, components, levels, corners[:, None].repeat(filters, axis=1), gains)
+    for first in range(0, count, _RESCORED_AT_ONCE):
+        rows = np.arange(first, first + _RESCORED_AT_ONCE).clip(max=count - 1)
+        used = min(count - first, _RESCORED_AT_ONCE)
+        placed = _rescore(bank, pyramid, sites, Placements(*(each[rows] for each in roots)), used)
+        for name in ("scores", "places", "gains"):
+            getattr(roots, name)[first : first + used] = np.asarray(getattr(placed, name))[:used]
+    return roots
+
+
+@compiled
+def _rescore(
+    bank: Bank, pyramid: Pyramid, sites: Bundle[Sites], roots: Placements, count: int
+) -> Placements[jax.Array]:
+    return rescore_star(bank, pyramid, lax.optimization_barrier(sites.opened()), roots, count)
 
 
 @compiled
@@ -207,12 +208,10 @@ def _first_rows(column: jax.Array, count: int) -> np.ndarray:
     return np.asarray(column)[:count].copy()
 
 
-def _prepare(
-    model: Star, bank: Bank, settings: Settings
-) -> tuple[dict[str, Any], _Encoding | None]:
+def _prepare(model: Star, bank: Bank, settings: Settings) -> tuple[dict[str, Any], Encoding | None]:
     """Returns the arguments of a method that all photos share, and how it encodes a pyramid."""
     method = settings.method
-    encoding: _Encoding | None = None
+    encoding: Encoding | None = None
     arguments: dict[str, Any] = {"threshold": np.float32(settings.threshold)}
     if method.startswith("dtbb"):
         arguments["best"] = np.int32(0)
@@ -220,7 +219,7 @@ def _prepare(
         codebook = codebook_of(model)
         arguments["tables"] = Filters(*(_lookup_table(codebook, each) for each in bank.filters))
         arguments["error_probability"] = np.float32(settings.error_probability)
-        encoding = codebook.tobytes(), partial(_quantise, codebook)
+        encoding = quantisation(codebook)
     if model.cascade and method in model.CALIBRATED_METHODS:
         axes, (full, pca) = np.asarray(model.cascade.axes), model.cascade.at(settings.threshold)
         arguments |= {"order": model.cascade.order, "stages": full}

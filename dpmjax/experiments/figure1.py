@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 
 from dpmjax.cli.command import Command
 from dpmjax.compilation import compiled
-from dpmjax.detection import programs
 from dpmjax.detection.detector import detect
-from dpmjax.detection.hierarchy_search import lay_out_roots
+from dpmjax.detection.hierarchy_search import HierarchySearch
+from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
+from dpmjax.detection.settings import settings_for
 from dpmjax.errors import InputError
 from dpmjax.experiments.study import Study, launch
 from dpmjax.features.pyramid import Pyramid
@@ -55,13 +56,13 @@ def main(command: Command) -> None:
 
 def _score_maps(model: Hierarchy, image: np.ndarray) -> list[np.ndarray]:
     """Returns the response of each depth's first filter, with NaN where `cf` did not look."""
-    plans, places = lay_out_roots(model, image.shape, "cf")
+    search = HierarchySearch(model, settings_for(model, {"method": "cf"}))
+    plans, places = search.lay_out(image.shape)
 
     def visit(pyramid: Pyramid, index: int) -> list[tuple[float, list[np.ndarray]]]:
         results = []
-        for component, number, _ in programs.views(model):
-            roots = places[index][number]
-            found = programs.search(component, pyramid, roots, "cf")
+        for view, (found, _) in enumerate(search.visit(Piece(pyramid, {}), places[index])):
+            component, roots = model.views[view], places[index][view // (1 + model.mirror)]
             if roots.count:
                 level = int(found.levels[found.scores.argmax()])
                 first = np.asarray(roots.locate(jnp.arange(roots.capacity))[1])

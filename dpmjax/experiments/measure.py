@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from dpmjax.detection import programs
 from dpmjax.detection.detector import Detector
-from dpmjax.detection.hierarchy_search import lay_out_roots
+from dpmjax.detection.hierarchy_search import HierarchySearch
+from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
-from dpmjax.detection.settings import Options
+from dpmjax.detection.settings import Options, settings_for
 from dpmjax.evaluation.report import evaluate
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
@@ -46,9 +46,10 @@ def pyramid_milliseconds(detector: Detector, data: Dataset) -> float:
 
 def dense_work(model: Hierarchy, data: Dataset) -> float:
     """Returns the least HOG cells per photo that an exact search must filter: no tile overlaps."""
+    search = HierarchySearch(model, settings_for(model, {"method": "exact"}))
 
     def cells(photo: Photo) -> int:
-        _, roots = lay_out_roots(model, photo.shape or photo.read().shape, "exact")
+        _, roots = search.lay_out(photo.shape or photo.read().shape)
         total = 0
         for number, geometry in enumerate(model.geometries):
             sides = np.array([piece[number].extent for piece in roots], int).reshape(-1, 2)
@@ -77,18 +78,17 @@ class Comparison(NamedTuple):
 
 def compare_with_exact(model: Hierarchy, data: Dataset, least: float) -> Comparison:
     """Rescores every hypothesis of `cf`, before suppression, that scores above `least`."""
-    views = programs.views(model)
+    search = HierarchySearch(model, settings_for(model, {"method": "cf"}))
 
     def compare(photo: Photo) -> list[Comparison]:
         image = photo.read()
-        plans, roots = lay_out_roots(model, image.shape, "cf")
+        plans, roots = search.lay_out(image.shape)
 
         def visit(pyramid: Pyramid, index: int) -> list[Comparison]:
             pairs = []
-            for component, number, _ in views:
-                cf = programs.search(component, pyramid, roots[index][number], "cf")
+            for view, (cf, _) in enumerate(search.visit(Piece(pyramid, {}), roots[index])):
                 chosen = np.asarray(cf.scores > least)
-                exact = programs.rescore(component, pyramid, cf, chosen)
+                exact = search.rescored(pyramid, view, cf, chosen)
                 same = np.all(cf.places == exact.places, axis=-1)
                 pairs.append(
                     Comparison(*(np.asarray(a)[chosen] for a in (cf.scores, exact.scores, same)))

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array
+from dpmjax.errors import InputError
 
 CHANNELS = 32
 ORIENTATIONS = 18
@@ -72,6 +73,13 @@ def hog(image: Array, cell_size: int = 8) -> jax.Array:
     x, column_votes = voters(jnp.arange((columns + 1) * cell_size), width, cell_size)
     votes = jnp.where(row_votes[:, None] & column_votes, votes[y - 1][:, x - 1], 0)
     return cell_features(votes, cell_size)
+
+
+def mirror_cells(cells: Array) -> Array:
+    """Flips HOG features or filters [..., rows, columns, 32] left to right."""
+    if cells.shape[-1] != CHANNELS:
+        raise InputError(f"only HOG can be mirrored, not features of {cells.shape[-1]} channels")
+    return cells[..., ::-1, :][..., MIRRORED_CHANNELS]
 
 
 def cell_count(pixels: Size, cell_size: int) -> Size:

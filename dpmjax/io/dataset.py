@@ -55,6 +55,11 @@ class Photo:
         """Returns the boxes [n, 4] of a class, and whether each is difficult [n]."""
         return _of_class(self.objects, label)
 
+    def clear_boxes(self, label: str) -> np.ndarray:
+        """Returns the boxes [n, 4] of a class that are not difficult."""
+        boxes, difficult = self.boxes(label)
+        return boxes[~difficult]
+
     def crowd_boxes(self, label: str) -> np.ndarray:
         """Returns the crowds [n, 4] of a class."""
         return _of_class(self.crowds, label)[0]
@@ -105,7 +110,7 @@ class Dataset:
 
     def count(self, label: str) -> int:
         """Returns the number of boxes of a class that are not marked difficult."""
-        return sum(int(np.sum(~photo.boxes(label)[1])) for photo in self.photos)
+        return sum(len(photo.clear_boxes(label)) for photo in self.photos)
 
     def require(self, label: str) -> None:
         """Raises an error unless there is a box of the class that is not marked difficult."""

@@ -17,7 +17,7 @@ from dpmjax.models.hierarchy import Cascade, Component, Geometry, Hierarchy
 from dpmjax.models.star import PCA_CHANNELS, Stages, Star, StarCascade, StarComponent, StarGeometry
 from dpmjax.scoring.bounds import MAX_CODEWORDS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Arrays = dict[str, np.ndarray]
 Description = dict[str, Any]
@@ -28,7 +28,7 @@ def encode(model: Model) -> tuple[Description, Arrays]:
     is_star = isinstance(model, Star)
     description = {
         # The oldest version that can hold the model, so that as many releases as possible open it.
-        "version": 2 if is_star else 1,
+        "version": 3 if _needs_version_3(model) else 2 if is_star else 1,
         "family": "star" if is_star else "hierarchy",
         **{name: getattr(model, name) for name in _static_fields(type(model))},
         "components": [dataclasses.asdict(each) for each in model.geometries],
@@ -51,6 +51,7 @@ def decode(description: Description, arrays: Arrays) -> Model:
         )
     require(description["family"] in ("hierarchy", "star"), "family")
     model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
+    model = dataclasses.replace(model, **_extras(model, arrays))
     require(isinstance(model.label, str) and model.label, "label")
     require(model.method in model.METHODS, "method")
     require(model.cascade or model.method not in model.CALIBRATED_METHODS, "method")
@@ -69,12 +70,45 @@ def require(condition: Any, field: str) -> None:
         raise InputError(f"the model is damaged: bad {field}")
 
 
+def _needs_version_3(model: Model) -> bool:
+    """Tells whether a release that reads version 2 would lose or refuse something."""
+    extras = [] if isinstance(model, Star) else [model.regression, model.codebook]
+    return (
+        model.channels != CHANNELS
+        or model.method == "cf-bounds"
+        or any(each is not None for each in [*extras, model.logistic])
+    )
+
+
+def _extras(model: Model, arrays: Arrays) -> dict[str, Any]:
+    """Reads the optional arrays that both families have."""
+    if isinstance(model, Star):
+        views, filters = len(model.components), 1 + len(model.geometries[0].anchors)
+    else:
+        views, filters = len(model.components) * (1 + model.mirror), model.geometries[0].parts
+    words = len(np.atleast_1d(arrays.get("codebook", 0)))
+    require(1 <= words <= MAX_CODEWORDS, "codebook")
+    shapes = {
+        "regression": (views, 4, 2 * filters + 1),
+        "codebook": (words, model.channels),
+        "logistic": (2,),
+    }
+    return {name: _finite(arrays, name, shape) for name, shape in shapes.items() if name in arrays}
+
+
+def _channels(arrays: Arrays) -> int:
+    shape = arrays["components.0.filters"].shape
+    require(len(shape) == 4 and 0 not in shape, "components.0.filters")
+    return shape[-1]
+
+
 def _hierarchy(description: Description, arrays: Arrays) -> Hierarchy:
     components = []
     for number, fields in enumerate(description["components"]):
         pairs = {name: _pair(fields[name]) for name in ("shape", "overhang")}
         require(all(type(fields[n]) is int for n in ("depth", "window", "root_block")), "geometry")
-        components.append(_filled(Component.zeros(Geometry(**(fields | pairs))), number, arrays))
+        zeros = Component.zeros(Geometry(**(fields | pairs)), _channels(arrays))
+        components.append(_filled(zeros, number, arrays))
     require(len({each.geometry.depth for each in components}) == 1, "components")
     cascade = None
     if "cascade.finals" in arrays:
@@ -92,7 +126,8 @@ def _star(description: Description, arrays: Arrays) -> Star:
         for fields in description["components"]
     ]
     components = (
-        _filled(StarComponent.zeros(each), n, arrays) for n, each in enumerate(geometries)
+        _filled(StarComponent.zeros(each, _channels(arrays)), n, arrays)
+        for n, each in enumerate(geometries)
     )
     require(isinstance(description["extra_octave"], bool), "extra_octave")
     require(description["reach"] is None or type(description["reach"]) is int, "reach")
@@ -100,13 +135,6 @@ def _star(description: Description, arrays: Arrays) -> Star:
     model.check()
 
     count, parts = len(geometries), len(geometries[0].anchors)
-    optional: dict[str, Any] = {}
-    if "regression" in arrays:
-        optional["regression"] = _finite(arrays, "regression", (count, 4, 2 * parts + 3))
-    if "codebook" in arrays:
-        words = len(np.atleast_1d(arrays["codebook"]))
-        require(1 <= words <= MAX_CODEWORDS, "codebook")
-        optional["codebook"] = _finite(arrays, "codebook", (words, CHANNELS))
     if "cascade.finals" in arrays:
         finals, order = _finals(arrays), _finite(arrays, "cascade.order", (count, parts))
         require((np.sort(order) == np.arange(parts)).all(), "cascade.order")
@@ -117,9 +145,10 @@ def _star(description: Description, arrays: Arrays) -> Star:
             )
             for name in ("full", "pca")
         )
-        axes = _finite(arrays, "cascade.axes", (CHANNELS, PCA_CHANNELS))
-        optional["cascade"] = StarCascade(finals, order.astype(np.int32), axes, full, pca)
-    return dataclasses.replace(model, **optional)
+        axes = _finite(arrays, "cascade.axes", (model.channels, PCA_CHANNELS))
+        cascade = StarCascade(finals, order.astype(np.int32), axes, full, pca)
+        model = dataclasses.replace(model, cascade=cascade)
+    return model
 
 
 def _static_fields(family: type) -> list[str]:

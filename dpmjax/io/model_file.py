@@ -18,7 +18,6 @@ from dpmjax.io.files import PathLike, naming, write_file
 from dpmjax.io.model_codecs import decode, encode, require
 from dpmjax.io.release5 import read_release5
 from dpmjax.models.families import Model
-from dpmjax.models.star import Star
 
 MAX_MODEL_BYTES = 256 * 2**20
 
@@ -27,15 +26,20 @@ _BUNDLED = Path(__file__).parents[1] / "pretrained"
 
 @functools.cache
 def bundled_codebook() -> np.ndarray:
-    """Returns the codewords [256, 32] that a star model uses unless it has its own. Read-only."""
+    """Returns the codewords [256, 32] that a model uses unless it has its own. Read-only."""
     codebook = np.load(_BUNDLED / "codebook.npy")
     codebook.setflags(write=False)
     return codebook
 
 
-def codebook_of(model: Star) -> np.ndarray:
-    """Returns the codewords [K, 32] of a model's bounds."""
-    return bundled_codebook() if model.codebook is None else np.asarray(model.codebook)
+def codebook_of(model: Model) -> np.ndarray:
+    """Returns the codewords [K, channels] of a model's bounds."""
+    codebook = bundled_codebook() if model.codebook is None else np.asarray(model.codebook)
+    if codebook.shape[1] != model.channels:
+        raise InputError(
+            f"bounds on the {model.label} model need a codebook of {model.channels} channels"
+        )
+    return codebook
 
 
 def bundled_models() -> dict[str, Path]:

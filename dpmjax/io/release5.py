@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS
+from dpmjax.features.hog import CHANNELS, mirror_cells
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.io.dataset import class_name
-from dpmjax.models.star import PART_SIDE, Star, StarComponent, StarGeometry, mirror_filters
+from dpmjax.models.star import PART_SIDE, Star, StarComponent, StarGeometry
 
 _REACH = 4
 _PINNED = 100  # A spring this stiff holds the root in place whatever its filter gains by moving.
@@ -113,7 +113,7 @@ def _component(model: Any, rule: Any) -> StarComponent:
 def _filter(model: Any, symbol: int) -> np.ndarray:
     entry = _nth(model.filters, _nth(model.symbols, symbol).filter)
     weights = _weights(model, entry).reshape(*map(int, entry.size), CHANNELS, order="F")
-    return np.asarray(mirror_filters(weights)) if entry.flip else weights
+    return np.asarray(mirror_cells(weights)) if entry.flip else weights
 
 
 def _deformation(model: Any, rule: Any) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""Learns a model's cascade thresholds and its default method from photos."""
+"""Learns a model's cascade thresholds, its probabilities and its default method from photos."""
 
 import dataclasses
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from dpmjax.evaluation.curves import Curve
 from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning.codebook import learn_codebook
+from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
 from dpmjax.learning.thresholds import stage_thresholds
-from dpmjax.models.families import Model
+from dpmjax.models.families import Family
 from dpmjax.models.hierarchy import Cascade, Hierarchy
 from dpmjax.models.star import Star
 
@@ -27,8 +27,6 @@ _FASTEST_FIRST = {
     Star: ("cascade-pca", "cascade-bounds"),
 }
 
-Family = TypeVar("Family", bound=Model)
-
 
 def calibrate(
     model: Family, data: Dataset, *, label: str | None = None, codewords: int | None = None
@@ -36,23 +34,30 @@ def calibrate(
     """Returns a copy of the model that can run its cascades and defaults to a fast method.
 
     Use photos that the model was not trained on, since those score too high. The cascade needs no
-    labels. The default method is chosen only if `data` has boxes of the class.
+    labels. Probabilities and the default method are learned only if `data` has boxes of the class.
 
     Args:
         model: The model.
         data: The photos.
         label: The data's name for the class, if it is not the model's.
-        codewords: If given, a star model gets a codebook of this size, learned from the photos.
+        codewords: If given, the model gets a codebook of this size, learned from the photos.
     """
     if label is not None:
         data.require(label)
     if codewords is not None:
-        if not isinstance(model, Star):
-            raise InputError(f"the {model.label} model is a hierarchy, which uses no codebook")
         model = dataclasses.replace(model, codebook=learn_codebook(data, codewords))
     model = with_cascade(model, data)
     label = label or model.label
-    return with_fastest_method(model, data, label) if data.count(label) else model
+    if not data.count(label):
+        return model
+    model = dataclasses.replace(model, logistic=fit_logistic(unpruned_curve(model, data, label)))
+    return with_fastest_method(model, data, label)
+
+
+def unpruned_curve(model: Family, data: Dataset, label: str) -> Curve:
+    """Returns the whole curve, by the method that the model's cascades are learned from."""
+    method = "exact" if isinstance(model, Star) else "cf"
+    return evaluate(model, data, label=label, method=method).classes[0].curve
 
 
 def with_cascade(model: Family, data: Dataset) -> Family:

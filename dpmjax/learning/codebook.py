@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax.chunks import ceil_div
 from dpmjax.compilation import compiled
 from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.errors import InputError
@@ -36,7 +37,7 @@ def learn_codebook(data: Dataset, size: int = 256, *, seed: int = 0) -> np.ndarr
     cells = sample_cells(data, seed)
     random = np.random.default_rng(seed)
     start = np.concatenate([_EXACT_WORDS, random.choice(cells, size - len(_EXACT_WORDS))])
-    chunks = np.resize(cells, (-(-len(cells) // _CELLS_PER_CHUNK), _CELLS_PER_CHUNK, CHANNELS))
+    chunks = np.resize(cells, (ceil_div(len(cells), _CELLS_PER_CHUNK), _CELLS_PER_CHUNK, CHANNELS))
     return np.asarray(_lloyd(start, chunks))
 
 

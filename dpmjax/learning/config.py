@@ -4,13 +4,14 @@ import dataclasses
 import math
 
 from dpmjax.errors import InputError
-from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE
+from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, AnyGeometry
 from dpmjax.models.hierarchy import Geometry, Hierarchy
+from dpmjax.models.star import MAX_PARTS, PART_SIDE, Star, StarGeometry
 
 
 @dataclasses.dataclass
 class TrainConfig:
-    """Settings of `train`. Those that default to None are chosen from the data.
+    """Settings of `train`. Those that default to None are chosen from the data and the family.
 
     Attributes:
         components: The number of aspect ratios to model.
@@ -49,17 +50,22 @@ class TrainConfig:
         threshold: The model's working point.
         method: The model's default search.
         seed: Fixes all random choices.
+        family: "hierarchy" or "star". A star has no use for `depth`, `window` and `links`.
+        parts: The number of parts in each component of a star.
+        root_rounds: The rounds of latent updates before a star gets its parts.
+        jitter: How many turned and stretched copies of each positive to add.
+        box_regression: Whether to learn to predict boxes from the parts.
     """
 
     components: int | None = None
     root_rows: int | None = None
     root_columns: int | None = None
-    max_root_cells: int = 30
+    max_root_cells: int | None = None
     depth: int | None = None
     window: int = 3
     root_block: int = 3
     links: str = "lateral"
-    mirror: str = "symmetric"
+    mirror: str | None = None
     overhang: float = 0.34
     max_enlargement: float | None = None
     levels_per_octave: int = 10
@@ -84,12 +90,19 @@ class TrainConfig:
     method: str | None = None
     seed: int = 0
 
+    family: str = "hierarchy"
+    parts: int = 8
+    root_rounds: int = 2
+    jitter: int = 0
+    box_regression: bool = True
+
     def check(self) -> None:
         """Raises an error that names the first setting out of range."""
         choices = {
+            "family": ("hierarchy", "star"),
             "mirror": ("latent", "symmetric", "none"),
             "inference": ("cf", "exact"),
-            "method": Hierarchy.METHODS,
+            "method": (Star if self.family == "star" else Hierarchy).METHODS,
         }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed and value is not None:
@@ -103,19 +116,27 @@ class TrainConfig:
             raise InputError("config.root_rows and config.root_columns must be given together")
         if (self.mining_batch or 0) > (self.cache_size or math.inf):
             raise InputError("config.mining_batch must not exceed config.cache_size")
-        self.geometry((self.root_rows or 3, self.root_columns or 3))
+        shape = self.root_rows or 3, self.root_columns or 3
+        if self.family == "star":
+            if not self.rounds:
+                raise InputError("config.rounds must be at least 1 for a star to get its parts")
+            if 2 * min(shape) < PART_SIDE:
+                raise InputError("a star's config.root_rows and config.root_columns are at least 3")
+            if self.mirror == "symmetric" and self.parts % 2:
+                raise InputError("config.parts must be even in a symmetric star")
+            self.hierarchy(shape, 1)
+        self.geometry(shape)
 
-    def geometry(self, shape: tuple[int, int]) -> Geometry:
-        """Returns the structure of a component whose root has the given shape."""
+    def geometry(self, shape: tuple[int, int]) -> AnyGeometry:
+        """Returns the structure of a component with the given root. A star's anchors are blank."""
+        if self.family == "star":
+            return StarGeometry(shape, ((0, 0),) * self.parts)
+        return self.hierarchy(shape, 3 if self.depth is None else self.depth)
+
+    def hierarchy(self, shape: tuple[int, int], depth: int) -> Geometry:
+        """Returns the structure of a hierarchy. With a depth of 1, it is a root alone."""
         rows, columns = (math.floor(self.overhang * side) for side in shape)
-        return Geometry(
-            shape,
-            3 if self.depth is None else self.depth,
-            self.window,
-            self.root_block,
-            self.links,
-            (rows, columns),
-        )
+        return Geometry(shape, depth, self.window, self.root_block, self.links, (rows, columns))
 
 
 _RANGES = {
@@ -141,4 +162,7 @@ _RANGES = {
     "holdout": (0, 0.5),
     "threshold": (-100, 100),
     "seed": (0, 2**32),
+    "parts": (1, MAX_PARTS),
+    "root_rounds": (0, 1000),
+    "jitter": (0, 16),
 }

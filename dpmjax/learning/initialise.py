@@ -12,7 +12,9 @@ from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.hierarchy import MAX_FILTER_CELLS, Geometry
+from dpmjax.models.families import AnyGeometry
+from dpmjax.models.hierarchy import MAX_FILTER_CELLS
+from dpmjax.models.star import MAX_ROOT_SIDE
 
 MIN_ROOT_SIDE = 3
 USUAL_ENLARGEMENT = 2
@@ -23,7 +25,7 @@ _CONTEXT_CELLS = 2  # HOG drops one ring of cells, and normalises with it.
 class Design(NamedTuple):
     """The components' structures, each box's first component [boxes], and the model's min_size."""
 
-    geometries: tuple[Geometry, ...]
+    geometries: tuple[AnyGeometry, ...]
     groups: np.ndarray
     min_size: float | None
 
@@ -33,7 +35,7 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     widths, heights = np.maximum(boxes[:, 2:] - boxes[:, :2], 1).T
     enlargement = config.max_enlargement or USUAL_ENLARGEMENT
     aspects = np.log(heights / widths)
-    count = min(config.components or _component_count(aspects), len(boxes))
+    count = min(config.components or _component_count(aspects, config.family), len(boxes))
     groups = np.argsort(np.argsort(aspects, kind="stable")) * count // len(boxes)
     # The side in pixels of the smallest root cell that the allowed enlargement gives.
     cell = config.geometry((1, 1)).native_height / enlargement
@@ -42,8 +44,10 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
         if config.root_rows and config.root_columns:
             return config.root_rows, config.root_columns
         small_area = np.percentile((widths * heights)[members], 12)
-        cells = min(small_area / cell**2, config.max_root_cells)
-        return _root_shape(math.exp(np.median(aspects[members])), cells)
+        cells = min(small_area / cell**2, config.max_root_cells or math.inf)
+        rows, columns = _root_shape(math.exp(np.median(aspects[members])), cells)
+        longest = MAX_ROOT_SIDE if config.family == "star" else MAX_FILTER_CELLS
+        return min(rows, longest), min(columns, longest)
 
     geometries = tuple(config.geometry(shape(groups == group)) for group in range(count))
     native = max(each.native_height for each in geometries)
@@ -77,7 +81,9 @@ def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.nd
     def extract(pyramid: Pyramid, _: int) -> Example:
         places = geometry.rest_places + _CONTEXT_CELLS * 2 ** geometry.part_depths[:, None]
         root_entry = np.array([geometry.depth - 1], np.int32)
-        return layout.examples(component, False, pyramid, root_entry, places[None].astype("i4"))[0]
+        view = component * layout.flips
+        [features] = layout.features(pyramid, view, root_entry, places[None].astype(np.int32))
+        return Example(component, features.astype(np.float16))
 
     levels = with_finer_levels([geometry.depth - 1], geometry.depth, per_octave=1)
     return scan(warped, plan_pieces(size[::-1], levels, per_octave=1), extract)[0]
@@ -89,7 +95,7 @@ def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.nda
     The difference between an example and its mirror image changes sign with its facing, so the
     main axis of those differences separates left from right.
     """
-    mirrored = layout.mirror(component, features)
+    mirrored = layout.mirrored(component, features)
     stride = max(len(features) // 1000, 1)
     sample = features[::stride].astype(np.float32) - mirrored[::stride]
     axis = np.linalg.eigh(sample @ sample.T)[1][:, -1] @ sample
@@ -97,10 +103,11 @@ def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.nda
     return np.where(facing[:, None] < 0, mirrored, features)
 
 
-def _component_count(aspects: np.ndarray) -> int:
-    """Uses a second component where one aspect ratio would fit too many boxes badly."""
-    spread = np.subtract(*np.percentile(aspects, [90, 10]))
-    return 2 if spread > math.log(2) and len(aspects) >= 2 * _BOXES_PER_COMPONENT else 1
+def _component_count(aspects: np.ndarray, family: str) -> int:
+    """Uses more components where one aspect ratio would fit too many boxes badly."""
+    if np.subtract(*np.percentile(aspects, [90, 10])) <= math.log(2):
+        return 1
+    return int(np.clip(len(aspects) // _BOXES_PER_COMPONENT, 1, 3 if family == "star" else 2))
 
 
 def _root_shape(aspect: float, cells: float) -> tuple[int, int]:

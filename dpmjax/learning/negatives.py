@@ -9,17 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dpmjax.detection import programs
 from dpmjax.detection.boxes import clip_boxes, cover, iou
-from dpmjax.detection.hierarchy_search import lay_out_roots
+from dpmjax.detection.model_search import ModelSearch, Piece
 from dpmjax.detection.scan import scan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.cache import NegativeKey
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.hierarchy import Hierarchy
-from dpmjax.search.roots import Hypotheses
+from dpmjax.models.hierarchy import Geometry
 
 HARD = -1.02  # The margin, and a little more because the solver's hinge is rounded.
 _ENOUGH_PHOTOS = 100
@@ -72,8 +70,7 @@ def backgrounds_of(data: Dataset, most_shrink: float) -> list[Background]:
 
 def mine(
     layout: Layout,
-    model: Hierarchy,
-    views: list[programs.View],
+    search: ModelSearch,
     config: TrainConfig,
     background: Background,
     steps: Collection[int],
@@ -85,53 +82,36 @@ def mine(
     Only levels whose number modulo the levels per octave is in `steps` are searched. They share
     the `quota` equally, so that each piece of the pyramid is done with after one visit.
     """
-    image, objects, crowds = background.read(model.label)
-    shape = image.shape[0], image.shape[1]
-    plans, places = lay_out_roots(model, shape, config.inference, frozenset(steps))
-
-    def key(
-        view: programs.View, numbers: np.ndarray, found: Hypotheses[np.ndarray], slot: int
-    ) -> NegativeKey:
-        geometry = view.component.geometry
-        side = 1 if config.inference == "exact" else geometry.root_block
-        block = ((found.places[slot, 0] + geometry.overhang) // side).tolist()
-        level = int(numbers[found.levels[slot]])
-        placement = bytes([view.mirrored]) + found.places[slot].tobytes()
-        digest = int.from_bytes(hashlib.blake2b(placement, digest_size=7).digest())
-        return NegativeKey((background.number, view.number, level, *block), digest)
+    image, objects, crowds = background.read(search.model.label)
+    plans, places = search.lay_out(image.shape, frozenset(steps))
+    side = 1 if config.inference == "exact" else config.root_block
+    origins = [
+        each.overhang if isinstance(each, Geometry) else (0, 0) for each in layout.geometries
+    ]
 
     def visit(pyramid: Pyramid, index: int) -> list[tuple[NegativeKey, Example]]:
-        plan = plans[index]
-        share = math.ceil(quota / len(plans))
-        results = []
-        candidates: list[tuple[float, int, int]] = []
-        for position, view in enumerate(views):
-            geometry = view.component.geometry
-            roots = places[index][view.number]
-            found = programs.search(view.component, pyramid, roots, config.inference)
-            slots = np.flatnonzero(found.scores > HARD)
-            boxes = np.asarray(
-                clip_boxes(programs.boxes_of(geometry, plan, found, slots)[0], shape)
-            )
-            overlaps = np.maximum(iou(boxes, objects).max(axis=1, initial=0), cover(boxes, crowds))
-            slots = slots[overlaps <= config.negative_overlap]
-            results.append(found)
-            candidates += zip(-found.scores[slots], [position] * len(slots), slots, strict=True)
+        levels = plans[index].levels
+        hits = search.hits(levels, search.visit(Piece(pyramid, {}), places[index]))
+        boxes = np.asarray(clip_boxes(hits.boxes, image.shape))
+        overlaps = np.maximum(iou(boxes, objects).max(axis=1, initial=0), cover(boxes, crowds))
+        rows = np.flatnonzero(overlaps <= config.negative_overlap)
 
-        chosen: list[dict[NegativeKey, int]] = [{} for _ in views]
-        for _, position, slot in sorted(candidates):
-            name = key(views[position], np.asarray(plan.levels.number), results[position], slot)
-            if name not in known:
-                chosen[position][name] = slot
-                if sum(map(len, chosen)) == share:
-                    break
-
-        negatives: list[tuple[NegativeKey, Example]] = []
-        for view, found, named in zip(views, results, chosen, strict=True):
-            slots = np.array(list(named.values()), int)
-            placements = found.levels[slots], found.places[slots]
-            examples = layout.examples(view.number, view.mirrored, pyramid, *placements)
-            negatives += zip(named, examples, strict=True)
-        return negatives
+        chosen: dict[NegativeKey, int] = {}
+        seen = set()
+        for row in rows[np.argsort(-hits.scores[rows], kind="stable")].tolist():
+            component, mirrored = divmod(int(hits.views[row]), layout.flips)
+            block = ((hits.places[row, 0] + origins[component]) // side).tolist()
+            near = background.number, component, int(levels.number[hits.levels[row]]), *block
+            # Only the best of a neighbourhood counts in the loss.
+            if (near, mirrored) not in seen:
+                seen.add((near, mirrored))
+                placement = bytes([mirrored]) + hits.places[row].tobytes()
+                digest = int.from_bytes(hashlib.blake2b(placement, digest_size=7).digest())
+                if (key := NegativeKey(near, digest)) not in known:
+                    chosen[key] = row
+                    if len(chosen) == math.ceil(quota / len(plans)):
+                        break
+        examples = layout.examples(pyramid, hits[np.array(list(chosen.values()), int)])
+        return list(zip(chosen, examples, strict=True))
 
     return [negative for piece in scan(image, plans, visit) for negative in piece]

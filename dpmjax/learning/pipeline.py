@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dpmjax.evaluation.curves import Curve
-from dpmjax.evaluation.report import evaluate
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning import calibration
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.logistic import fit_logistic
+from dpmjax.learning.regression import learn_regression
 from dpmjax.learning.survey import survey
 from dpmjax.learning.trainer import Round, Trainer
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.models.families import Model
 
 _MIN_HELD_OUT_BOXES = 12
 _MAX_HELD_OUT_PHOTOS = 300
@@ -27,7 +28,7 @@ def train(
     *,
     on_round: Callable[[Round], None] | None = None,
     quiet: bool = False,
-) -> Hierarchy:
+) -> Model:
     """Trains a detector for one class.
 
     Args:
@@ -47,7 +48,7 @@ def train(
 class Outcome(NamedTuple):
     """A calibrated model, its curve, and the photos that the curve was measured on, in words."""
 
-    model: Hierarchy
+    model: Model
     curve: Curve
     measured_on: str
 
@@ -61,14 +62,14 @@ class Run:
         self._quiet = quiet
         config.check()
         data.require(label)
-        self._data, notes = survey(data, label)
-        learning, self._held_out = set_aside(self._data, label, config)
-        self.trainer = trainer = Trainer(learning, label, config)
+        data, notes = survey(data, label)
+        self._learning, self._held_out = set_aside(data, label, config)
+        self.trainer = trainer = Trainer(self._learning, label, config)
         self.notes = [*notes, *trainer.notes]
         shapes = ", ".join("{}x{}".format(*each.shape) for each in trainer.layout.geometries)
         self.say(
             f"{trainer.label}: {trainer.usable} boxes in use; {len(self._held_out)} of "
-            f"{len(self._data)} photos set aside; roots of {shapes} cells (rows x columns)"
+            f"{len(data)} photos set aside; roots of {shapes} cells (rows x columns)"
         )
         for note in self.notes:
             self.say(f"  {note}")
@@ -82,24 +83,23 @@ class Run:
         """Runs the remaining rounds, and sums each up."""
         for result in self.trainer.rounds():
             self.say(
-                f"round {result.number}/{self.trainer.config.rounds}: objective "
+                f"round {result.number}/{self.trainer.last_round}: objective "
                 f"{result.objective:.4f}, {result.positives} positives ({result.moved} moved), "
                 f"{result.negatives} negatives, {result.seconds:.0f} s"
             )
             yield result
 
     def finish(self) -> Outcome:
-        """Calibrates the model of the last round, and chooses its working point."""
-        config, label, held_out = self.trainer.config, self.trainer.label, self._held_out
-        # An even sample of the training photos alone might miss the few that have boxes.
-        with_boxes = tuple(photo for photo in self._data.photos if not photo.boxes(label)[1].all())
-        samples = (
-            each.spread(_MAX_HELD_OUT_PHOTOS // 2) for each in (Dataset(with_boxes), self._data)
-        )
-        seen = dict.fromkeys(photo for sample in samples for photo in sample.photos)
-        photos = held_out or Dataset(tuple(seen), self._data.name)
-        model = calibration.with_cascade(self.trainer.model, photos)
-        curve = evaluate(model, photos).classes[0].curve
+        """Gives the model of the last round its box regression, and calibrates it."""
+        trainer, held_out = self.trainer, self._held_out
+        config, label, model = trainer.config, trainer.label, trainer.model
+        if config.box_regression:
+            regression = learn_regression(trainer.search(), self._learning, config.mirror != "none")
+            model = dataclasses.replace(model, regression=regression)
+        photos = held_out or _sample(self._learning, label)
+        model = calibration.with_cascade(model, photos)
+        curve = calibration.unpruned_curve(model, photos, label)
+        model = dataclasses.replace(model, logistic=fit_logistic(curve))
         measured_on = f"{len(photos)} {'photos set aside' if held_out else 'training photos'}"
         self.say(f"AP {curve.ap:.3f} on {measured_on}")
         threshold = config.threshold
@@ -120,9 +120,16 @@ def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, 
     count = min(round(config.holdout * len(data)), _MAX_HELD_OUT_PHOTOS)
     # Taking evenly from a list sorted by the number of boxes keeps the share of each kind.
     shuffled = [data.photos[i] for i in np.random.default_rng(config.seed).permutation(len(data))]
-    shuffled.sort(key=lambda photo: np.sum(~photo.boxes(label)[1]))
+    shuffled.sort(key=lambda photo: len(photo.clear_boxes(label)))
     held_out = Dataset(tuple(shuffled), data.name).spread(count)
     if not _MIN_HELD_OUT_BOXES <= held_out.count(label) <= data.count(label) / 2:
         held_out = Dataset((), data.name)
     taken = set(held_out.photos)
     return Dataset(tuple(p for p in data.photos if p not in taken), data.name), held_out
+
+
+def _sample(data: Dataset, label: str) -> Dataset:
+    """Returns some training photos. An even sample alone might miss the few that have boxes."""
+    with_boxes = Dataset(tuple(photo for photo in data.photos if len(photo.clear_boxes(label))))
+    samples = (each.spread(_MAX_HELD_OUT_PHOTOS // 2).photos for each in (with_boxes, data))
+    return Dataset(tuple(dict.fromkeys(photo for each in samples for photo in each)), data.name)

@@ -1,111 +1,126 @@
-"""The latent update: the best placement of the model on each labelled box."""
+"""The latent update: the placements of the model on one labelled box."""
 
+import dataclasses
 import math
-from itertools import chain
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from dpmjax.detection import programs
 from dpmjax.detection.boxes import area, clip_boxes, iou
-from dpmjax.detection.layout import level_of_height, levels_between, with_finer_levels
+from dpmjax.detection.hits import Hits
+from dpmjax.detection.layout import level_of_height, levels_between
+from dpmjax.detection.model_search import ModelSearch, Wanted
 from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.hierarchy import Geometry
-from dpmjax.search.roots import plan_roots
+from dpmjax.models.families import AnyGeometry
+
+Result = TypeVar("Result")
 
 _SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 _CONTEXT_CELLS = 3  # Root cells around the box: for moving, and for HOG's dropped border.
+_MOST_DEGREES = 10.0
+_MOST_STRETCH = 1.15
 
 
-def best_placement(
-    layout: Layout,
-    views: list[programs.View],
-    min_size: float | None,
-    config: TrainConfig,
+class Jitter(NamedTuple):
+    """A distortion about a box's centre: a turn in radians, then a factor on its aspect ratio."""
+
+    angle: float
+    stretch: float
+
+    @staticmethod
+    def drawn(random: np.random.Generator, copies: int) -> list["Jitter"]:
+        """Returns distortions whose angles cover the range evenly."""
+        turns = (np.arange(copies) + random.random(copies)) / copies * 2 - 1
+        stretches = _MOST_STRETCH ** random.uniform(-1, 1, copies)
+        return list(map(Jitter, turns * math.radians(_MOST_DEGREES), stretches))
+
+    def applied(self, image: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the distorted image, of the same size, and its box."""
+        centre, scales = (box[:2] + box[2:]) / 2, self.stretch ** np.array([0.5, -0.5])
+        cos, sin = math.cos(self.angle), math.sin(self.angle)
+        inverse = np.array([[cos, sin], [-sin, cos]]) / scales
+        # Repeating the border keeps the corners free of false edges.
+        margin = max(image.shape[:2]) // 4
+        padded = Image.fromarray(np.pad(image, [(margin, margin)] * 2 + [(0, 0)], "edge"))
+        affine = np.column_stack([inverse, centre + margin - inverse @ centre]).ravel().tolist()
+        moved = padded.transform(
+            image.shape[1::-1], Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR
+        )
+        half = (box[2:] - box[:2]) / 2 * scales
+        box = clip_boxes(np.concatenate([centre - half, centre + half]), image.shape)
+        return np.asarray(moved), np.asarray(box)
+
+
+def search_box(
+    search: ModelSearch,
     image: np.ndarray,
     box: np.ndarray,
-) -> Example | None:
-    """Searches every component, flip, scale and position near `box`, on a crop around it.
+    overlap: float,
+    use: Callable[[Pyramid, Hits], Result],
+    jitter: Jitter | None = None,
+) -> Result | None:
+    """Searches every view, scale and position near `box`, on a crop around it.
 
-    Returns the best-scoring placement whose box overlaps it enough, if there is one.
+    Returns:
+        `use(pyramid, hits)` for the placements that have at least the IoU `overlap` with the box,
+        best first and with boxes in the image's pixels; or None if there are none.
     """
-    per_octave = config.levels_per_octave
-    candidates = [_levels_near(each, box, min_size, config) for each in layout.geometries]
-    if not any(candidates):
+    target, per_octave = search.target, search.target.per_octave
+    candidates = [
+        _levels_near(each, box, least, per_octave)
+        for each, least in zip(target.geometries, target.min_sizes, strict=True)
+    ]
+    if not (levels := target.with_part_levels(candidates)):
         return None
-    root_cell = CELL_SIZE * 2 ** (max(each[-1] for each in candidates if each) / per_octave)
-    finest = (
-        min(each[0] for each in candidates if each) - (layout.geometries[0].depth - 1) * per_octave
-    )
-    halvings = max(finest // per_octave, 0)
-    crop, box = _crop(image, box, _CONTEXT_CELLS * root_cell, 2**halvings)
-    numbers = [[number - halvings * per_octave for number in each] for each in candidates]
-    levels = with_finer_levels(chain(*numbers), layout.geometries[0].depth, per_octave)
-    [plan] = plan_pieces((crop.shape[0], crop.shape[1]), levels, per_octave, split="whole")
-    centre = (box[1] + box[3]) / 2, (box[0] + box[2]) / 2
+    halvings = max(min(levels) // per_octave, 0)
+    context = _CONTEXT_CELLS * CELL_SIZE * 2 ** (max(levels) / per_octave)
+    region = clip_boxes(box + context * np.array([-1, -1, 1, 1]), image.shape)
+    x1, y1, x2, y2 = np.round(region).astype(int)
+    shrink, origin = 2**halvings, np.array([x1, y1, x1, y1])
+    crop = np.asarray(Image.fromarray(image[y1:y2, x1:x2]).reduce(shrink))
+    inner = (box - origin) / shrink
+    if jitter:
+        crop, inner = jitter.applied(crop, inner)
 
-    def visit(pyramid: Pyramid, _: int) -> Example | None:
-        best_score, best = -np.inf, None
-        for component, number, mirrored in views:
-            if not numbers[number]:
-                continue
-            # Each of the few roots is followed: the best of their block may miss the box.
-            side = 3 if config.inference == "exact" else 1
-            roots = plan_roots(
-                component.geometry,
-                plan.levels,
-                side,
-                numbers=numbers[number],
-                around=centre,
-                min_capacity=128,
-            )
-            found = programs.search(component, pyramid, roots, config.inference)
-            slots = np.flatnonzero(found.scores > best_score)
-            boxes = programs.boxes_of(component.geometry, plan, found, slots)[0]
-            overlaps = iou(np.asarray(clip_boxes(boxes, crop.shape)), box[None])[:, 0]
-            if len(slots := slots[overlaps >= config.positive_overlap]):
-                slot = slots[[found.scores[slots].argmax()]]
-                best_score = found.scores[slot[0]]
-                best = number, mirrored, pyramid, found.levels[slot], found.places[slot]
-        return layout.examples(*best)[0] if best else None
+    def in_image(boxes: np.ndarray) -> np.ndarray:
+        return boxes * shrink + origin
+
+    def fits(boxes: np.ndarray) -> np.ndarray:
+        clipped = np.asarray(clip_boxes(in_image(boxes), image.shape))
+        return iou(clipped, in_image(inner)[None])[:, 0] >= overlap
+
+    numbers = [[number - halvings * per_octave for number in each] for each in candidates]
+    wanted = Wanted(numbers, ((inner[1] + inner[3]) / 2, (inner[0] + inner[2]) / 2), fits)
+    shape = crop.shape[0], crop.shape[1]
+    [plan] = plan_pieces(shape, target.with_part_levels(numbers), per_octave, split="whole")
+
+    def visit(pyramid: Pyramid, _: int) -> Result | None:
+        hits = search.hits_on(pyramid, plan, wanted).best_first()
+        hits = dataclasses.replace(hits, boxes=in_image(hits.boxes), filters=in_image(hits.filters))
+        return use(pyramid, hits) if len(hits) else None
 
     return scan(crop, [plan], visit)[0]
 
 
-def within_reach(geometry: Geometry, box: np.ndarray, min_size: float | None) -> bool:
+def within_reach(geometry: AnyGeometry, box: np.ndarray, min_size: float | None) -> bool:
     """Tells whether the model runs at a scale near enough to the size of `box`."""
     smallest = (min_size or geometry.native_height) / geometry.shape[0]
     thick = np.min(box[2:] - box[:2]) >= 2
     return thick and _matching_cell(geometry, box) >= smallest * 2**-_SCALE_RANGE
 
 
-def _matching_cell(geometry: Geometry, box: np.ndarray) -> float:
+def _matching_cell(geometry: AnyGeometry, box: np.ndarray) -> float:
     """Returns the cell size in pixels at which the root has the area of `box`."""
     return math.sqrt(area(box) / math.prod(geometry.shape))
 
 
-def _levels_near(
-    geometry: Geometry, box: np.ndarray, min_size: float | None, config: TrainConfig
-) -> range:
-    per_octave = config.levels_per_octave
+def _levels_near(geometry: AnyGeometry, box: np.ndarray, min_size: float, per_octave: int) -> range:
     rows = geometry.shape[0]
     middle = round(level_of_height(rows, _matching_cell(geometry, box) * rows, per_octave))
     steps = round(_SCALE_RANGE * per_octave)
-    levels = levels_between(
-        rows, per_octave, min_size or geometry.native_height, None, middle + steps
-    )
+    levels = levels_between(rows, per_octave, min_size, None, middle + steps)
     return range(max(middle - steps, levels.start), levels.stop)
-
-
-def _crop(
-    image: np.ndarray, box: np.ndarray, context: float, shrink: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the box's surroundings, shrunk by a whole factor, and the box within them."""
-    region = clip_boxes(box + context * np.array([-1, -1, 1, 1]), image.shape)
-    x1, y1, x2, y2 = np.round(region).astype(int)
-    crop = np.asarray(Image.fromarray(image[y1:y2, x1:x2]).reduce(shrink))
-    return crop, (box - [x1, y1, x1, y1]) / shrink

@@ -9,33 +9,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dpmjax.compilation import compiled
-from dpmjax.detection.layout import lay_out
-from dpmjax.detection.model_search import Piece, survivors
+from dpmjax.detection.hits import Hits, survivors
+from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
 from dpmjax.detection.settings import settings_for
-from dpmjax.detection.star_search import StarSearch, project_pyramid
+from dpmjax.detection.star_search import Harvest, StarSearch, project_pyramid, rescored
 from dpmjax.errors import InputError
+from dpmjax.features.hog import mirror_cells
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.thresholds import stage_thresholds
-from dpmjax.models.star import Stages, Star, StarCascade, StarComponent, mirror_filters
-from dpmjax.parallel import progress
-from dpmjax.search.stars.bank import Bank, pack_star
+from dpmjax.models.star import Stages, Star, StarCascade, StarComponent
+from dpmjax.parallel import OnEachDevice, progress
+from dpmjax.search.stars.bank import Bank
 from dpmjax.search.stars.records import Placements
-from dpmjax.search.stars.rescore import rescore_star
-from dpmjax.search.stars.sites import Sites
 
 # There are 17 tests in a pass, so each must keep nearly everything.
 _MIN_DETECTIONS = 250
 _FEWEST_DETECTIONS = 10
 _PRUNED_SHARE = 0.002
 _TRUSTED_RISE = 0.8
-_ROWS = 512
-_rescore = compiled(rescore_star)
 
 
 class Terms(NamedTuple):
@@ -86,28 +82,29 @@ def fit(model: Star, full: Terms, pca: Terms, axes: np.ndarray, finals: np.ndarr
 def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple[Terms, Terms]:
     """Returns the terms of all that `exact` detects above `lowest`: as they are, and in the PCA."""
     search = StarSearch(model, settings_for(model, {"method": "exact", "threshold": lowest}))
-    bank = pack_star(jax.device_get(model))
-    projected = jax.device_put(bank.projected(axes))
+    bank, projected = search.bank, OnEachDevice(search.bank.projected(axes))
 
     def in_photo(photo: Photo) -> list[tuple[Terms, Terms]]:
         with naming(photo.path):
             image = photo.read()
-            shape = image.shape[0], image.shape[1]
-            plans, places = lay_out(shape, (search.target,), bool(search.extra_octave))
+            plans, places = search.lay_out(image.shape)
 
         def visit(pyramid: Pyramid, index: int) -> Any:
-            return search.visit(Piece(pyramid, {}), places[index][0], 0)
+            return search.visit(Piece(pyramid, {}), places[index])
 
-        def revisit(found: list) -> Callable[[Pyramid, int], Any]:
-            candidates = search.candidates(shape, plans, found)
-            kept = np.zeros(len(candidates), bool)
-            kept[survivors(candidates.boxes, candidates.scores, "own")] = True
+        def revisit(found: list[Harvest]) -> Callable[[Pyramid, int], Any]:
+            hits = Hits.joined(list(map(search.hits, (plan.levels for plan in plans), found)))
+            kept = np.zeros(len(hits), bool)
+            kept[survivors(search.final_boxes(hits, image.shape), hits.scores, search.OVERLAP)] = (
+                True
+            )
             by_piece = np.split(kept, np.cumsum([len(each.placements.scores) for each in found]))
 
             def compare(pyramid: Pyramid, index: int) -> tuple[Terms, Terms]:
                 full = jax.tree.map(lambda column: column[by_piece[index]], found[index].placements)
                 reduced = dataclasses.replace(pyramid, cells=project_pyramid(axes, pyramid))
-                again = _rescored(projected, reduced, places[index][0].opened(), full)
+                roots = full.components, full.levels, full.places[:, 0]
+                again = rescored(projected.here(), reduced, places[index], *roots)
                 return _terms(bank, full), _terms(bank, again)
 
             return compare
@@ -125,7 +122,7 @@ def _twins(model: Star) -> np.ndarray:
     """Numbers the components so that mirrored neighbours, whose statistics agree, share one."""
     twins = np.arange(len(model.components))
     for second, (left, right) in enumerate(itertools.pairwise(model.components), 1):
-        if np.array_equal(mirror_filters(left.filters), right.filters):
+        if np.array_equal(mirror_cells(left.filters), right.filters):
             twins[second] = twins[second - 1]
     return twins
 
@@ -155,16 +152,6 @@ def _stages(gains: np.ndarray, costs: np.ndarray, order: np.ndarray) -> Stages:
     """Returns what each detection shows to each test of the cascade, with detections first."""
     running = gains[:, [0, *order + 1]].cumsum(axis=1)
     return Stages(running, running[:, :-1] - costs[:, order])
-
-
-def _rescored(bank: Bank, pyramid: Pyramid, sites: Sites, roots: Placements) -> Placements:
-    """Runs `rescore_star` on any number of rows, with one compiled program."""
-    count, done = len(roots.scores), [jax.tree.map(lambda column: column[:0], roots)]
-    for first in range(0, count, _ROWS):
-        rows, used = np.arange(first, first + _ROWS).clip(max=count - 1), min(count - first, _ROWS)
-        placed = _rescore(bank, pyramid, sites, Placements(*(each[rows] for each in roots)), used)
-        done.append(Placements(*(np.asarray(each)[:used] for each in placed)))
-    return jax.tree.map(lambda *columns: np.concatenate(columns), *done)
 
 
 def _terms(bank: Bank, found: Placements[np.ndarray]) -> Terms:

@@ -1,7 +1,7 @@
 """Looks over the data before training: what cannot be used, and what the rest calls for."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.initialise import MIN_ROOT_SIDE, USUAL_ENLARGEMENT
 from dpmjax.parallel import progress
 
+_USUAL: dict[str, dict[str, Any]] = {
+    "hierarchy": {"mirror": "symmetric", "max_root_cells": 30},
+    "star": {"mirror": "latent", "max_root_cells": 70},
+}
 _OTHER_GB = 2.5
 _USUAL_C = 0.002
 _BOXES_AT_USUAL_C = 2500
@@ -57,16 +61,16 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
 
     def enlargement(depth: int) -> float:
         """Returns what it takes for the smallest root to fit the smaller boxes."""
-        return (
-            dataclasses.replace(config, depth=depth).geometry((MIN_ROOT_SIDE, 1)).native_height
-            / small
-        )
+        geometry = dataclasses.replace(config, depth=depth).geometry((MIN_ROOT_SIDE, 1))
+        return geometry.native_height / small
 
     depth = config.depth or (
         3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
     )
+    usual = _USUAL[config.family]
     return dataclasses.replace(
         config,
+        **{name: getattr(config, name) or value for name, value in usual.items()},
         depth=depth,
         max_enlargement=config.max_enlargement
         or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
@@ -81,19 +85,20 @@ def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, 
     rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // (
         width * np.dtype(np.float16).itemsize
     )
-    positives = min(boxes, rows // 3)
+    boxes = min(boxes, rows // 3 // (1 + config.jitter))
+    positives = boxes * (1 + config.jitter)
     negatives = config.cache_size or min(
-        max(16000, 2 * positives, config.mining_batch or 0), rows - positives
+        max(16000, 2 * boxes, config.mining_batch or 0), rows - positives
     )
     batch = config.mining_batch or min(
-        max(3000, positives // 2), negatives if config.cache_size else negatives // 3
+        max(3000, boxes // 2), negatives if config.cache_size else negatives // 3
     )
     if positives + negatives > rows or batch > negatives:
         raise InputError(
             f"config.memory_gb = {config.memory_gb:g} holds {rows - positives} negatives of this "
             "model: raise it, or lower config.cache_size and config.mining_batch"
         )
-    return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), positives
+    return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), boxes
 
 
 def _described(photo: Photo) -> str:

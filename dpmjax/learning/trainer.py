@@ -1,7 +1,8 @@
 """Latent SVM training by CCCP (Pedersoli et al., section 3.5).
 
 Each round fixes the best placement of every positive, and then alternates between mining hard
-negatives and solving the convex problem. Round 0 has warped positives and parts at rest.
+negatives and solving the convex problem. Round 0 has warped positives and parts at rest. A star
+starts as its roots alone, which are a hierarchy of depth 1, and gets its parts in a later round.
 """
 
 import contextlib
@@ -12,9 +13,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from dpmjax.detection import programs
 from dpmjax.detection.boxes import clip_boxes
+from dpmjax.detection.detector import search_for
+from dpmjax.detection.hits import Hits
+from dpmjax.detection.model_search import ModelSearch
+from dpmjax.detection.settings import Options, settings_for
 from dpmjax.errors import InputError
+from dpmjax.features.plan import CELL_SIZE
+from dpmjax.features.pyramid import Pyramid
 from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo, class_name
 from dpmjax.io.files import naming
@@ -23,9 +29,11 @@ from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.checkpoint import State
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.solver import solve
+from dpmjax.learning.star_parts import with_parts
 from dpmjax.learning.survey import budgeted, completed
-from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.learning.vectors import Example, HierarchyLayout, Layout, StarLayout
+from dpmjax.models.families import Model
+from dpmjax.models.star import Star, StarGeometry
 from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
@@ -41,12 +49,21 @@ class Round(NamedTuple):
     """The state of training after one round."""
 
     number: int
-    model: Hierarchy
+    model: Model
     objective: float
     positives: int
     moved: int
     negatives: int
     seconds: float
+
+
+class _Positive(NamedTuple):
+    """A box, or a jittered copy of one, with its slot in the cache and its first component."""
+
+    slot: int
+    component: int
+    box: np.ndarray
+    jitter: positives.Jitter | None = None
 
 
 class Trainer:
@@ -55,7 +72,8 @@ class Trainer:
     Attributes:
         config: The settings, with those chosen from the data filled in.
         label: The class.
-        layout: The model's structure.
+        layout: The model's present structure.
+        last_round: The number of the last round.
         usable: How many boxes it learns from.
         notes: A sentence for each reason that others are left out.
         weights: [components, width] as the solver sees them.
@@ -64,12 +82,17 @@ class Trainer:
 
     def __init__(self, data: Dataset, label: str, config: TrainConfig) -> None:
         self.label, self.notes = class_name(label), []
-        labelled = [(photo, box) for photo in data.photos for box in _clear_boxes(photo, label)]
+        labelled = [(photo, box) for photo in data.photos for box in photo.clear_boxes(label)]
         boxes = np.array([box for _, box in labelled])
         config = completed(config, boxes)
         geometries, groups, self._min_size = initialise.design(boxes, config)
-        self.layout = Layout(geometries, config.mirror == "symmetric", config.coarse_emphasis)
+        star = config.family == "star"
+        layout: Layout = (StarLayout if star else HierarchyLayout)(
+            geometries, cast(str, config.mirror), config.coarse_emphasis
+        )
         native = max(each.native_height for each in geometries)
+        self._first_with_parts = 1 + star * config.root_rounds
+        self.last_round = self._first_with_parts - 1 + config.rounds
 
         reached = [
             row for row, (box, group) in enumerate(zip(boxes, groups, strict=True))
@@ -84,18 +107,24 @@ class Trainer:
                 f"{len(boxes) - len(reached)} boxes are too small for a model that starts at "
                 f"{self._min_size or native:g} pixels high: config.max_enlargement lowers that"
             )
-        self.config, self.usable = budgeted(config, len(reached), self.layout.width)
+        self.config, self.usable = budgeted(config, len(reached), layout.width)
         if self.usable < len(reached):
             self.notes.append(f"{len(reached) - self.usable} boxes do not fit in config.memory_gb")
-        # For each photo, its usable boxes as (slot in the cache, first component, box).
-        self._positives: dict[Photo, list[tuple[int, int, np.ndarray]]] = {}
+        self._positives: dict[Photo, list[_Positive]] = {}
         for slot in range(self.usable):
             row = reached[slot * len(reached) // self.usable]
             photo, box = labelled[row]
-            self._positives.setdefault(photo, []).append((slot, int(groups[row]), box))
-        self._cache = ExampleCache(
-            self.usable, cast(int, self.config.cache_size), self.layout.width
-        )
+            copies = positives.Jitter.drawn(
+                np.random.default_rng([config.seed, row]), config.jitter
+            )
+            self._positives.setdefault(photo, []).extend(
+                _Positive(slot + copy * self.usable, int(groups[row]), box, jitter)
+                for copy, jitter in enumerate([None, *copies])
+            )
+        if star:
+            roots = tuple(config.hierarchy(each.shape, 1) for each in geometries)
+            layout = HierarchyLayout(roots, layout.mirror)
+        self._use(layout)
         self._batch = cast(int, self.config.mining_batch)
 
         if not any(photo.exhaustive for photo in data.photos):
@@ -111,20 +140,26 @@ class Trainer:
         self.history: list[Figures] = []
 
     @property
-    def model(self) -> Hierarchy:
+    def model(self) -> Model:
         """The model after the last finished round."""
         return self._model(locked=len(self.history) <= 1)
 
+    def search(self, locked: bool = False) -> ModelSearch:
+        """Returns the search that training uses, with the present weights."""
+        model = self._model(locked)
+        method = "exact" if isinstance(model, Star) else self.config.inference
+        options: Options = {"method": method, "threshold": negatives.HARD}
+        return search_for(model, settings_for(model, options))
+
     def rounds(self) -> Iterator[Round]:
         """Runs the remaining rounds one by one."""
-        config = self.config
         start = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
-        for number in range(len(self.history), config.rounds + 1):
+        for number in range(len(self.history), self.last_round + 1):
             if number == 1:
-                floor = self.layout.floor(config.initial_spring)
-                self.weights[:, : floor.shape[1]] = floor
                 # A warped crop is no placement that detection could find, so it is never kept.
-                self._cache.signs[: self.usable] = 0
+                self._cache.signs[: self._cache.positives] = 0
+            if number == self._first_with_parts:
+                self._free_parts()
             moved = self._update_positives() if number else self._warp_positives()
             figures: Figures = {
                 "number": number,
@@ -139,47 +174,78 @@ class Trainer:
 
     def state(self) -> State:
         """Returns all that the later rounds depend on."""
-        own = {"weights": self.weights, "visits": self._visits, "history": json.dumps(self.history)}
+        own: dict[str, Any] = {
+            "weights": self.weights,
+            "visits": self._visits,
+            "history": json.dumps(self.history),
+        }
+        if isinstance(self.layout, StarLayout):
+            own["anchors"] = [each.anchors for each in self.layout.geometries]
         return self._cache.state() | {name: np.asarray(value) for name, value in own.items()}
 
     def restore(self, state: State) -> None:
         """Goes on from the `state` of a trainer with the same data and settings."""
+        if "anchors" in state:
+            pairs = zip(self.layout.geometries, state["anchors"].tolist(), strict=True)
+            self._use_stars([StarGeometry(each.shape, tuple(map(tuple, at))) for each, at in pairs])
         self._cache.restore(state)
         self.weights, self._visits = state["weights"], int(state["visits"])
         self.history = json.loads(state["history"].item())
 
-    def _model(self, locked: bool = False) -> Hierarchy:
+    def _use(self, layout: Layout) -> None:
+        """Starts an empty cache for a structure."""
+        slots = self.usable * (1 + self.config.jitter), cast(int, self.config.cache_size)
+        self.layout, self._cache = layout, ExampleCache(*slots, layout.width)
+
+    def _use_stars(self, geometries: list[StarGeometry]) -> None:
+        self._use(StarLayout(tuple(geometries), self.layout.mirror, self.config.coarse_emphasis))
+
+    def _free_parts(self) -> None:
+        config = self.config
+        if config.family == "star":
+            rigid = self.layout.components(self.weights)
+            stars = [with_parts(each, config.parts, config.mirror == "symmetric") for each in rigid]
+            self._use_stars([each.geometry for each in stars])
+            self.weights = self.layout.weights(stars)
+        floor = self.layout.floor(config.initial_spring)
+        self.weights[:, : floor.shape[1]] = floor
+
+    def _model(self, locked: bool) -> Model:
         weights = self.weights.copy()
         if locked:
             floor = self.layout.floor(_LOCKED_SPRING)
             weights[:, : floor.shape[1]] = floor
-        return Hierarchy(
-            self.layout.components(weights),
-            label=self.label,
-            mirror=self.config.mirror == "latent",
-            min_size=self._min_size,
-            levels_per_octave=self.config.levels_per_octave,
+        min_size = self._min_size
+        if self.config.family == "star" and not isinstance(self.layout, StarLayout):
+            # Alone, the roots could run an octave finer than they will with parts.
+            min_size = min_size or CELL_SIZE * min(each.shape[0] for each in self.layout.geometries)
+        per_octave = self.config.levels_per_octave
+        return self.layout.model(
+            weights, label=self.label, min_size=min_size, levels_per_octave=per_octave
         )
 
     def _for_each_positive(
-        self, what: str, place: Callable[[int, np.ndarray, np.ndarray], Example | None]
+        self, what: str, place: Callable[[np.ndarray, _Positive], Example | None]
     ) -> Iterator[tuple[int, Example]]:
-        """Yields the slot and `place(first component, image, box)` of each box that gets one."""
+        """Yields the slot and `place(image, positive)` of each positive that gets an example."""
+        # The roots alone gain too little from jitter to pay for it.
+        copies = len(self.history) >= self._first_with_parts
 
         def visit(photo: Photo) -> list[tuple[int, Example | None]]:
             with naming(photo.path):
                 image = photo.read()
                 return [
-                    (slot, place(group, image, np.asarray(clip_boxes(box, image.shape))))
-                    for slot, group, box in self._positives[photo]
+                    (each.slot, place(image, each._replace(box=clip_boxes(each.box, image.shape))))
+                    for each in self._positives[photo]
+                    if copies or not each.jitter
                 ]
 
         for results in progress(on_all_hosts(visit, self._positives), what, len(self._positives)):
             yield from ((slot, example) for slot, example in results if example is not None)
 
     def _warp_positives(self) -> int:
-        def place(group: int, image: np.ndarray, box: np.ndarray) -> Example:
-            return initialise.warped_example(self.layout, group, image, box)
+        def place(image: np.ndarray, positive: _Positive) -> Example:
+            return initialise.warped_example(self.layout, positive.component, image, positive.box)
 
         cache = self._cache
         for slot, example in self._for_each_positive("first positives", place):
@@ -192,12 +258,13 @@ class Trainer:
         return self.usable
 
     def _update_positives(self) -> int:
-        views = programs.views(self._model())
+        search, overlap = self.search(), self.config.positive_overlap
 
-        def place(_: int, image: np.ndarray, box: np.ndarray) -> Example | None:
-            return positives.best_placement(
-                self.layout, views, self._min_size, self.config, image, box
-            )
+        def best(pyramid: Pyramid, hits: Hits) -> Example:
+            return self.layout.examples(pyramid, hits[:1])[0]
+
+        def place(image: np.ndarray, positive: _Positive) -> Example | None:
+            return positives.search_box(search, image, positive.box, overlap, best, positive.jitter)
 
         placed = self._for_each_positive("latent positives", place)
         moved = sum(self._cache.offer_positive(*each, self.weights) for each in placed)
@@ -215,9 +282,11 @@ class Trainer:
         # With more than the cached negatives can balance, it calls everything an object.
         mass = min(_POSITIVE_MASS, self._batch / 3)
         weight = config.positive_weight or max(mass / self.usable, 2)
+        if len(self.history) >= self._first_with_parts:
+            weight /= 1 + config.jitter
         c, objective = cast(float, config.c), 0.0
         for _ in range(config.mining_steps):
-            saw_all = self._mine(self._model(locked))
+            saw_all = self._mine(self.search(locked))
             problem = cache.problem(c * weight, c, floor, _SMOOTHING)
             solution = solve(problem, self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
@@ -226,10 +295,9 @@ class Trainer:
                 break
         return objective
 
-    def _mine(self, model: Hierarchy) -> bool:
+    def _mine(self, search: ModelSearch) -> bool:
         """Adds a batch of negatives to the cache. Tells whether that took all the photos."""
-        views, known = programs.views(model), self._cache.keys()
-
+        known = self._cache.keys()
         total, per_octave = len(self._backgrounds), self.config.levels_per_octave
         scales = min(self.config.mining_scales, per_octave)
         quota = self.config.negatives_per_photo or min(max(self._batch // total, 8), 250)
@@ -241,7 +309,7 @@ class Trainer:
             steps = {(lap + index + i * per_octave // scales) % per_octave for i in range(scales)}
             with naming(background.photo.path):
                 return negatives.mine(
-                    self.layout, model, views, self.config, background, steps, quota, known
+                    self.layout, search, self.config, background, steps, quota, known
                 )
 
         added = 0
@@ -254,8 +322,3 @@ class Trainer:
                 if added >= self._batch:
                     return False
         return True
-
-
-def _clear_boxes(photo: Photo, label: str) -> np.ndarray:
-    boxes, difficult = photo.boxes(label)
-    return boxes[~difficult]

@@ -1,9 +1,9 @@
 """Components and placements as the flat vectors that the solver sees."""
 
+import abc
 import dataclasses
 import functools
-import math
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ import numpy as np
 
 from dpmjax.chunks import Array, ceil_div
 from dpmjax.compilation import compiled
-from dpmjax.features.hog import CHANNELS
+from dpmjax.detection.hits import Hits
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.learning.solver import WIDTH_MULTIPLE
-from dpmjax.models.hierarchy import Component, Geometry
+from dpmjax.models.families import AnyGeometry, Model
+from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
+from dpmjax.models.star import MIN_SPRING, Star, StarComponent, StarGeometry
 from dpmjax.scoring.placement import placement_features
 
 # A larger feature gives its weight a weaker regulariser. The bias should hardly have one.
@@ -31,102 +33,197 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """A vector holds springs, laterals, bias and filters, then zeros up to a common width.
+class Layout(abc.ABC):
+    """A vector holds a component's arrays, the springs first, then zeros up to a common width.
 
     Attributes:
         geometries: The structure of each component.
-        symmetric: Whether features are averaged with their mirror image.
+        mirror: As in `TrainConfig`.
         coarse_emphasis: The factor on HOG features for each depth above the finest.
     """
 
-    geometries: tuple[Geometry, ...]
-    symmetric: bool
+    geometries: tuple[Any, ...]
+    mirror: str
     coarse_emphasis: float = 1.0
 
-    @property
-    def links(self) -> int:
-        """The number of spring weights, and of lateral ones."""
-        return 2 * (self.geometries[0].parts - 1)
+    COMPONENT: ClassVar[Any]
+    ARRAYS: ClassVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def floor(self, spring: float) -> np.ndarray:
+        """Returns the bounds [components, links] that give every link at least this cost."""
+
+    @abc.abstractmethod
+    def model(self, weights: np.ndarray, **defaults: Any) -> Model:
+        """Returns the model that the solver's weights [components, width] stand for."""
+
+    @abc.abstractmethod
+    def _set_scales(self, arrays: Any) -> None:
+        """Overwrites the ones in a component with the factors on its features."""
+
+    def _mirrored(self, component: Any) -> Any:
+        return component.mirrored()
+
+    def _view_geometry(self, component: int, mirrored: bool) -> AnyGeometry:
+        return self.geometries[component]
+
+    def _tie(self, component: int, vectors: np.ndarray) -> None:  # noqa: B027
+        """Averages, in place, features [n, width] whose weights must stay equal."""
 
     @property
+    def flips(self) -> int:
+        """How many views the model has of each component."""
+        return 2 if self.mirror == "latent" else 1
+
+    @functools.cached_property
     def width(self) -> int:
         """The length of every vector."""
-        cells = max(each.parts * math.prod(each.shape) for each in self.geometries)
+        sizes = (len(_flatten(self.ARRAYS, self.COMPONENT.zeros(each))) for each in self.geometries)
         multiple = WIDTH_MULTIPLE * 16
-        return ceil_div(2 * self.links + 1 + cells * CHANNELS, multiple) * multiple
+        return ceil_div(max(sizes), multiple) * multiple
 
-    def floor(self, spring: float) -> np.ndarray:
-        """Returns the bounds [components, 2 * links] that give every link at least this cost."""
-        lateral = spring if self.geometries[0].links == "lateral" else 0
-        bounds = np.repeat([spring, lateral], self.links) / SPRING_FEATURE
-        return np.tile(bounds.astype(np.float32), (len(self.geometries), 1))
+    def components(self, weights: np.ndarray) -> tuple[Any, ...]:
+        """Returns the components of the solver's weights [components, width]."""
+        return tuple(map(self._unflatten, self.geometries, weights * self._scales))
 
-    def components(self, weights: np.ndarray) -> tuple[Component, ...]:
-        """Returns the components that the solver's weights [components, width] stand for."""
-        return tuple(
-            _unflatten(geometry, row)
-            for geometry, row in zip(self.geometries, weights * self._scales, strict=True)
-        )
+    def weights(self, components: list[Any]) -> np.ndarray:
+        """Is the inverse of `components`."""
+        rows = [np.asarray(_flatten(self.ARRAYS, each), np.float32) for each in components]
+        return np.stack([np.pad(row, (0, self.width - len(row))) for row in rows]) / self._scales
 
-    def mirror(self, component: int, vectors: np.ndarray) -> np.ndarray:
+    def mirrored(self, component: int, vectors: np.ndarray) -> np.ndarray:
         """Mirrors vectors [..., width] of one component."""
-        return vectors.take(_mirror_order(self.geometries[component], self.width), axis=-1)
+        order, negated = self._mirror_orders[component]
+        vectors = vectors.take(order, axis=-1)
+        vectors[..., negated] *= -1
+        return vectors
 
-    def examples(
-        self, component: int, mirrored: bool, pyramid: Pyramid, levels: Array, places: Array
-    ) -> list[Example]:
-        """Extracts the examples of placements: root levels [n] and places [n, parts, 2]."""
+    def examples(self, pyramid: Pyramid, hits: Hits) -> list[Example]:
+        """Extracts the example of each placement, in order."""
+        vectors = np.zeros((len(hits), self.width), np.float16)
+        for view in np.unique(hits.views).tolist():
+            rows = hits.views == view
+            vectors[rows] = self.features(pyramid, view, hits.levels[rows], hits.places[rows])
+        return list(map(Example, (hits.views // self.flips).tolist(), vectors))
+
+    def features(self, pyramid: Pyramid, view: int, levels: Array, places: Array) -> np.ndarray:
+        """Returns [n, width] for one view's root levels [n] and places [n, filters, 2]."""
+        component, mirrored = divmod(view, self.flips)
+        geometry = self._view_geometry(component, bool(mirrored))
         vectors = np.zeros((len(levels), self.width), np.float32)
         for first in range(0, len(levels), _BATCH):
             batch = np.arange(first, first + _BATCH).clip(max=len(levels) - 1)
-            flat = _flat_features(self.geometries[component], pyramid, levels[batch], places[batch])
+            flat = _flat_features(self.ARRAYS, geometry, pyramid, levels[batch], places[batch])
             wanted = np.asarray(flat)[: len(levels) - first]
             vectors[first : first + _BATCH, : wanted.shape[1]] = wanted
         vectors *= self._scales[component]
-        if self.symmetric:
-            vectors = (vectors + self.mirror(component, vectors)) / 2
-        elif mirrored:
-            vectors = self.mirror(component, vectors)
-        return [Example(component, vector) for vector in vectors.astype(np.float16)]
+        self._tie(component, vectors)
+        if self.mirror == "symmetric":
+            return (vectors + self.mirrored(component, vectors)) / 2
+        return self.mirrored(component, vectors) if mirrored else vectors
 
     @functools.cached_property
     def _scales(self) -> np.ndarray:
         """[components, width] the factor on each feature, and so on the weight that it gets."""
         scales = np.ones((len(self.geometries), self.width), np.float32)
-        for row, geometry in zip(scales, self.geometries, strict=True):
-            views = _unflatten(geometry, row)
-            views.springs[...] = views.laterals[...] = SPRING_FEATURE
-            views.bias[...] = BIAS_FEATURE
-            coarseness = geometry.depth - 1 - geometry.part_depths
-            views.filters[...] = self.coarse_emphasis ** coarseness[:, None, None, None]
+        for arrays in map(self._unflatten, self.geometries, scales):
+            self._set_scales(arrays)
         return scales
 
+    @functools.cached_property
+    def _mirror_orders(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each component: where each mirrored value comes from, and which change sign."""
+        orders = []
+        for geometry in self.geometries:
+            numbers = np.arange(1.0, self.width + 1)
+            moved = _flatten(self.ARRAYS, self._mirrored(self._unflatten(geometry, numbers)))
+            numbers[: len(moved)] = moved
+            orders.append((np.abs(numbers).astype(int) - 1, np.flatnonzero(numbers < 0)))
+        return orders
 
-def _flatten(component: Component) -> Array:
-    arrays = (component.springs, component.laterals, component.bias, component.filters)
-    return component.filters.__array_namespace__().concat([array.reshape(-1) for array in arrays])
-
-
-def _unflatten(geometry: Geometry, vector: np.ndarray) -> Component:
-    like = Component.zeros(geometry)
-    arrays = (like.springs, like.laterals, like.bias, like.filters)
-    pieces = np.split(vector, np.cumsum([array.size for array in arrays]))
-    springs, laterals, bias, filters = (
-        piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=False)
-    )
-    return Component(filters, springs, laterals, bias, geometry)
-
-
-@functools.lru_cache
-def _mirror_order(geometry: Geometry, width: int) -> np.ndarray:
-    order = np.asarray(_flatten(_unflatten(geometry, np.arange(width)).mirrored()))
-    return np.concatenate([order, np.arange(len(order), width)])
+    def _unflatten(self, geometry: AnyGeometry, vector: np.ndarray) -> Any:
+        """Returns a component whose arrays share the vector's memory."""
+        zeros = self.COMPONENT.zeros(geometry)
+        likes = {name: getattr(zeros, name) for name in self.ARRAYS}
+        pieces = np.split(vector, np.cumsum([like.size for like in likes.values()]))
+        pairs = zip(likes.items(), pieces, strict=False)
+        return dataclasses.replace(zeros, **{n: a.reshape(like.shape) for (n, like), a in pairs})
 
 
-@functools.partial(compiled, static_argnames="geometry")
-def _flat_features(geometry: Geometry, pyramid: Pyramid, levels: Array, places: Array) -> jax.Array:
+class HierarchyLayout(Layout):
+    """See `Layout`."""
+
+    geometries: tuple[Geometry, ...]
+    COMPONENT = Component
+    ARRAYS = ("springs", "laterals", "bias", "filters")
+
+    def floor(self, spring: float) -> np.ndarray:
+        """See `Layout`."""
+        geometry = self.geometries[0]
+        lateral = spring if geometry.links == "lateral" else 0
+        bounds = np.repeat([spring, lateral], 2 * (geometry.parts - 1)) / SPRING_FEATURE
+        return np.tile(bounds.astype(np.float32), (len(self.geometries), 1))
+
+    def model(self, weights: np.ndarray, **defaults: Any) -> Hierarchy:
+        """See `Layout`."""
+        return Hierarchy(self.components(weights), mirror=self.flips == 2, **defaults)
+
+    def _set_scales(self, arrays: Component) -> None:
+        arrays.springs[...] = arrays.laterals[...] = SPRING_FEATURE
+        arrays.bias[...] = BIAS_FEATURE
+        coarseness = arrays.geometry.depth - 1 - arrays.geometry.part_depths
+        arrays.filters[...] = self.coarse_emphasis ** coarseness[:, None, None, None]
+
+
+class StarLayout(Layout):
+    """See `Layout`. In a symmetric star, every part has a twin at the mirror image of its anchor."""
+
+    geometries: tuple[StarGeometry, ...]
+    COMPONENT = StarComponent
+    ARRAYS = ("springs", "slopes", "biases", "filters", "root")
+
+    def floor(self, spring: float) -> np.ndarray:
+        """See `Layout`."""
+        shape = len(self.geometries), 2 * len(self.geometries[0].anchors)
+        return np.full(shape, max(spring, 2 * MIN_SPRING) / SPRING_FEATURE, np.float32)
+
+    def model(self, weights: np.ndarray, **defaults: Any) -> Star:
+        """See `Layout`."""
+        pairs = ((each, each.mirrored())[: self.flips] for each in self.components(weights))
+        return Star(tuple(view for pair in pairs for view in pair), **defaults)
+
+    def _set_scales(self, arrays: StarComponent) -> None:
+        arrays.springs[...] = arrays.slopes[...] = SPRING_FEATURE
+        arrays.biases[...] = BIAS_FEATURE
+        arrays.root[...] = self.coarse_emphasis
+
+    def _mirrored(self, component: StarComponent) -> StarComponent:
+        mirrored = component.mirrored()
+        if self.mirror != "symmetric":
+            return mirrored
+        twins = list(map(mirrored.geometry.anchors.index, component.geometry.anchors))
+        names = "filters", "springs", "slopes"
+        return dataclasses.replace(mirrored, **{n: getattr(mirrored, n)[twins] for n in names})
+
+    def _view_geometry(self, component: int, mirrored: bool) -> StarGeometry:
+        return self.geometries[component].mirrored() if mirrored else self.geometries[component]
+
+    def _tie(self, component: int, vectors: np.ndarray) -> None:
+        # One bias serves all octaves, so that scores do not depend on the size of the photo.
+        first = 4 * len(self.geometries[component].anchors)
+        vectors[:, first : first + 2] = BIAS_FEATURE / 2
+
+
+def _flatten(names: tuple[str, ...], component: Any) -> Array:
+    arrays = [getattr(component, name).reshape(-1) for name in names]
+    return component.filters.__array_namespace__().concat(arrays)
+
+
+@functools.partial(compiled, static_argnames=("names", "geometry"))
+def _flat_features(
+    names: tuple[str, ...], geometry: AnyGeometry, pyramid: Pyramid, levels: Array, places: Array
+) -> jax.Array:
     def one(level: Array, places: Array) -> jax.Array:
-        return jnp.asarray(_flatten(placement_features(geometry, pyramid, level, places)))
+        return jnp.asarray(_flatten(names, placement_features(geometry, pyramid, level, places)))
 
     return jax.vmap(one)(levels, places)

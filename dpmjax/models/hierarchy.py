@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from dpmjax.chunks import Array
-from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS
+from dpmjax.errors import enforce
+from dpmjax.features.hog import CHANNELS, mirror_cells
 from dpmjax.features.plan import CELL_SIZE
 
 LINKS = ("lateral", "tree", "rigid")
@@ -60,9 +60,7 @@ class Geometry:
                 for cells, side in zip(self.overhang, self.shape, strict=True)
             ),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise InputError(f"{self} breaks a rule: {rule}")
+        enforce(rules, f"{self} breaks a rule:")
 
     @property
     def parts(self) -> int:
@@ -109,7 +107,7 @@ class Component:
     """One aspect of an object. A placement's score is linear in the four arrays.
 
     Attributes:
-        filters: [parts, rows, columns, 32].
+        filters: [parts, rows, columns, channels]. HOG has 32 channels.
         springs: [parts - 1, 2] the cost of (dy², dx²) from each child's anchor.
         laterals: [parts - 1, 2] the cost of (dy², dx²) relative to the next sibling clockwise.
         bias: [] added to every score.
@@ -123,9 +121,9 @@ class Component:
     geometry: Geometry = dataclasses.field(metadata=_STATIC)
 
     @classmethod
-    def zeros(cls, geometry: Geometry) -> "Component":
+    def zeros(cls, geometry: Geometry, channels: int = CHANNELS) -> "Component":
         """Returns a component whose weights are all zero."""
-        shape = (geometry.parts, *geometry.shape, CHANNELS)
+        shape = (geometry.parts, *geometry.shape, channels)
         links = (geometry.parts - 1, 2)
         filters, springs, laterals, bias = (
             np.zeros(s, np.float32) for s in (shape, links, links, ())
@@ -142,7 +140,7 @@ class Component:
             twin_links[part] = 4 * twins[parent] + 1 + -quadrant % 4
         return dataclasses.replace(
             self,
-            filters=self.filters[twins, :, ::-1][..., MIRRORED_CHANNELS],
+            filters=mirror_cells(self.filters[twins]),
             springs=self.springs[twins[1:] - 1],
             laterals=self.laterals[twin_links[1:] - 1],
         )
@@ -183,6 +181,9 @@ class Hierarchy:
         min_size: The default height in pixels of the smallest object sought. None stands for the
             smallest that needs no enlarged image.
         levels_per_octave: The default density of the pyramid.
+        regression: [views, 4, 2 * parts + 1] predicts x1, y1, x2 and y2 from the filters' places.
+        codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
+        logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
     """
 
     components: tuple[Component, ...]
@@ -193,14 +194,29 @@ class Hierarchy:
     threshold: float = dataclasses.field(default=-0.5, metadata=_STATIC)
     min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
     levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
+    regression: Array | None = None
+    codebook: Array | None = None
+    logistic: Array | None = None
 
-    METHODS = ("exact", "cf", "cf-cascade", "cf-exact")
+    METHODS = ("exact", "cf", "cf-cascade", "cf-exact", "cf-bounds")
     CALIBRATED_METHODS = ("cf-cascade",)
 
     @property
     def geometries(self) -> tuple[Geometry, ...]:
         """The structure of each component."""
         return tuple(each.geometry for each in self.components)
+
+    @property
+    def views(self) -> tuple[Component, ...]:
+        """All that is searched for: each component, and after it any mirror image of it."""
+        if not self.mirror:
+            return self.components
+        return tuple(view for each in self.components for view in (each, each.mirrored()))
+
+    @property
+    def channels(self) -> int:
+        """The number of features in a cell."""
+        return self.components[0].filters.shape[-1]
 
     @property
     def native_heights(self) -> list[int]:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from dpmjax.chunks import Array
-from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS
+from dpmjax.errors import enforce
+from dpmjax.features.hog import CHANNELS, mirror_cells
 from dpmjax.features.plan import CELL_SIZE
 
 PART_SIDE = 6
@@ -50,9 +50,22 @@ class StarGeometry:
                 for cells, side in zip(anchor, self.shape, strict=True)
             ),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise InputError(f"{self} breaks a rule: {rule}")
+        enforce(rules, f"{self} breaks a rule:")
+
+    @property
+    def depth(self) -> int:
+        """The number of resolutions."""
+        return 2
+
+    @property
+    def native_height(self) -> int:
+        """The height in pixels of the smallest object, with no enlargement or extra octave."""
+        return CELL_SIZE * self.shape[0]
+
+    def mirrored(self) -> "StarGeometry":
+        """Returns the structure flipped left to right. The parts keep their numbers."""
+        last = 2 * self.shape[1] - PART_SIDE
+        return StarGeometry(self.shape, tuple((y, last - x) for y, x in self.anchors))
 
 
 @jax.tree_util.register_dataclass
@@ -63,8 +76,8 @@ class StarComponent:
     A part that moves by d from its anchor pays the sum over both axes of spring * d² + slope * d.
 
     Attributes:
-        root: [rows, columns, 32].
-        filters: [parts, 6, 6, 32].
+        root: [rows, columns, channels]. HOG has 32 channels.
+        filters: [parts, 6, 6, channels].
         springs: [parts, 2], positive.
         slopes: [parts, 2].
         biases: [2] added to the score: the first in the model's finest octave of roots and below
@@ -80,10 +93,10 @@ class StarComponent:
     geometry: StarGeometry = dataclasses.field(metadata=_STATIC)
 
     @classmethod
-    def zeros(cls, geometry: StarGeometry) -> "StarComponent":
+    def zeros(cls, geometry: StarGeometry, channels: int = CHANNELS) -> "StarComponent":
         """Returns a component whose weights are all zero."""
         parts = len(geometry.anchors)
-        shapes = (*geometry.shape, CHANNELS), (parts, PART_SIDE, PART_SIDE, CHANNELS), (parts, 2)
+        shapes = (*geometry.shape, channels), (parts, PART_SIDE, PART_SIDE, channels), (parts, 2)
         root, filters, springs, slopes, biases = (
             np.zeros(shape, np.float32) for shape in (*shapes, (parts, 2), (2,))
         )
@@ -91,20 +104,13 @@ class StarComponent:
 
     def mirrored(self) -> "StarComponent":
         """Returns the component that scores a mirrored image as this one scores the original."""
-        last = 2 * self.geometry.shape[1] - PART_SIDE
-        anchors = tuple((y, last - x) for y, x in self.geometry.anchors)
         return dataclasses.replace(
             self,
-            root=mirror_filters(self.root),
-            filters=mirror_filters(self.filters),
+            root=mirror_cells(self.root),
+            filters=mirror_cells(self.filters),
             slopes=self.slopes * np.array([1, -1], np.float32),
-            geometry=StarGeometry(self.geometry.shape, anchors),
+            geometry=self.geometry.mirrored(),
         )
-
-
-def mirror_filters(filters: Array) -> Array:
-    """Flips filters [..., rows, columns, 32] left to right."""
-    return filters[..., ::-1, :][..., MIRRORED_CHANNELS]
 
 
 @jax.tree_util.register_dataclass
@@ -159,7 +165,7 @@ class Star:
         components: The aspects, mirrored ones included. All have the same number of parts.
         cascade: What the cascades need, once calibrated.
         regression: [components, 4, 2 * parts + 3] predicts x1, y1, x2 and y2 from the parts.
-        codebook: [K, 32] the codewords of the bounds. None stands for the bundled ones.
+        codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
         label: The name of the class.
         reach: How many cells a part may move along each axis. None stands for any distance.
         extra_octave: Whether an octave of 2-pixel cells finds objects half the size.
@@ -168,6 +174,7 @@ class Star:
         min_size: The default height in pixels of the smallest object sought. None stands for the
             smallest that needs no enlarged image.
         levels_per_octave: The default density of the pyramid.
+        logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
     """
 
     components: tuple[StarComponent, ...]
@@ -181,6 +188,7 @@ class Star:
     threshold: float = dataclasses.field(default=-0.5, metadata=_STATIC)
     min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
     levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
+    logistic: Array | None = None
 
     METHODS = ("exact", "dtbb", "dtbb-bounds", "cascade-pca", "cascade-bounds")
     CALIBRATED_METHODS = ("cascade-pca", "cascade-bounds")
@@ -191,10 +199,19 @@ class Star:
         return tuple(each.geometry for each in self.components)
 
     @property
+    def views(self) -> tuple[StarComponent, ...]:
+        """All that is searched for. A star lists its mirror images among its components."""
+        return self.components
+
+    @property
+    def channels(self) -> int:
+        """The number of features in a cell."""
+        return self.components[0].filters.shape[-1]
+
+    @property
     def native_heights(self) -> list[int]:
         """Each component's least height in pixels that needs no enlarged image."""
-        cell = CELL_SIZE // 2 if self.extra_octave else CELL_SIZE
-        return [cell * each.geometry.shape[0] for each in self.components]
+        return [each.native_height >> self.extra_octave for each in self.geometries]
 
     def check(self) -> None:
         """Refuses a model that the searches would get wrong."""
@@ -211,6 +228,4 @@ class Star:
                 self.reach is None or self.reach in range(MAX_REACH + 1)
             ),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise InputError(f"a star model must have {rule}")
+        enforce(rules, "a star model must have")

@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array, ceil_div, for_each_chunk, interleaved_sum, take
-from dpmjax.features.hog import CHANNELS
 from dpmjax.features.pyramid import Pyramid
 
 MAX_CODEWORDS = 4096
@@ -38,10 +37,12 @@ class LookupTable(NamedTuple):
     Attributes:
         scores: [rows, columns, K, filters] each filter cell's product with each codeword (Eq. 3).
         energies: [rows, columns, filters] each filter cell's squared length.
+        channels: [] the length F of a cell.
     """
 
     scores: jax.Array
     energies: jax.Array
+    channels: jax.Array
 
     def rounded(self) -> "RoundedTable":
         """Returns the table that the searches use."""
@@ -50,7 +51,7 @@ class LookupTable(NamedTuple):
         # With all 256 rows, XLA can tell that a byte is in range, and drops its checks.
         spare = [(0, 0), (0, 0), (0, max(256 - self.scores.shape[2], 0)), (0, 0)]
         whole = jnp.pad(jnp.round(self.scores / steps).astype(jnp.int16), spare)
-        return RoundedTable(whole, self.energies, steps)
+        return RoundedTable(whole, self.energies, self.channels, steps)
 
 
 class RoundedTable(NamedTuple):
@@ -62,6 +63,7 @@ class RoundedTable(NamedTuple):
 
     scores: jax.Array
     energies: jax.Array
+    channels: jax.Array
     steps: jax.Array
 
 
@@ -117,7 +119,8 @@ def lookup_table(codebook: Array, filters: Array) -> LookupTable:
     """Tabulates filters [filters, rows, columns, channels] for a codebook [K, channels]."""
     chex.assert_shape(filters, (None, None, None, codebook.shape[1]))
     scores = jnp.einsum("kc,fyxc->yxkf", codebook, filters, precision=lax.Precision.HIGHEST)
-    return LookupTable(scores, jnp.sum(jnp.square(filters), axis=-1).transpose(1, 2, 0))
+    energies = jnp.sum(jnp.square(filters), axis=-1).transpose(1, 2, 0)
+    return LookupTable(scores, energies, jnp.float32(codebook.shape[1]))
 
 
 def lookup_scores(table: LookupTable | RoundedTable, codes: jax.Array) -> jax.Array:
@@ -137,7 +140,7 @@ def lookup_scores(table: LookupTable | RoundedTable, codes: jax.Array) -> jax.Ar
 
 def error_variance(table: LookupTable | RoundedTable, errors: jax.Array) -> jax.Array:
     """Returns m (Eq. 13 and 14) for squared errors [..., height, width], shaped as the scores."""
-    return _correlate(table.energies / CHANNELS, errors)
+    return _correlate(table.energies / table.channels, errors)
 
 
 def holder_bounds(table: LookupTable, cells: Quantised) -> Bounds:

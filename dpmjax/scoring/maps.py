@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpmjax.chunks import Array, compact, take
+from dpmjax.chunks import Array, ceil_div, compact, take
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.star import PART_SIDE
 from dpmjax.queues import Queue
@@ -106,4 +106,4 @@ def fill_map(
         addresses = lax.optimization_barrier(pyramid.joined(*terms))
         return jax.tree.map(write, values, kernel(addresses))
 
-    return jobs.fold(chunk, step, values), (count + -count % chunk) * PATCH_SLOTS
+    return jobs.fold(chunk, step, values), ceil_div(count, chunk) * chunk * PATCH_SLOTS

@@ -76,8 +76,14 @@ class Bank:
         return dataclasses.replace(self, filters=filters, transformed=transformed)
 
 
-def pack_star(model: Star) -> Bank:
-    """Packs a model for the searches. It works on the host, and on traced weights too."""
+def pack_star(model: Star, cell_range: Array | float = CHANNEL_MAXIMA) -> Bank:
+    """Packs a model for the searches. It works on the host, and on traced weights too.
+
+    Args:
+        model: The model.
+        cell_range: For features other than HOG, the length [] or [channels] of an interval that
+            holds zero and all their values.
+    """
     xp = model.components[0].root.__array_namespace__()
     blocks, offsets = [], []
     for component in model.components:
@@ -94,7 +100,7 @@ def pack_star(model: Star) -> Bank:
         xp.stack([getattr(each, name) for each in model.components]).astype(np.float32)
         for name in ("filters", "springs", "slopes", "biases")
     )
-    spread = xp.sum(abs(parts) * CHANNEL_MAXIMA, axis=(2, 3, 4))
+    spread = xp.sum(abs(parts) * cell_range, axis=(2, 3, 4))
     reach = xp.minimum(_useful_reach(spread[..., None], springs, slopes), MAX_SIDE)
     if model.reach is not None:
         reach = xp.minimum(reach, model.reach)

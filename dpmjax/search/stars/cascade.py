@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpmjax.chunks import Array, take
-from dpmjax.features.hog import CHANNELS
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.star import Stages
 from dpmjax.queues import Queue
@@ -94,7 +93,7 @@ def search_cascade_bounds(
     owns = scene.block_owners
     blocks, parts = (table.energies.sum(axis=(0, 1)) for table in tables)
     energy = jnp.sum(owns * blocks, axis=1) + parts.reshape(bank.components, -1).sum(axis=1)
-    touch = jnp.sqrt(energy * _TYPICAL_ERROR / CHANNELS) + 1e-12
+    touch = jnp.sqrt(energy * _TYPICAL_ERROR / pyramid.cells.shape[1]) + 1e-12
     half = 1 / (2 * jnp.sqrt(error_probability))
     slopes = half * jnp.sum(owns / touch[:, None], axis=0), half / touch.repeat(bank.parts)
 

@@ -1,0 +1,71 @@
+"""Learns to predict an object's box from where the parts went."""
+
+import numpy as np
+
+from dpmjax.detection.boxes import clip_boxes
+from dpmjax.detection.hits import Hits
+from dpmjax.detection.model_search import ModelSearch
+from dpmjax.evaluation.curves import MIN_OVERLAP
+from dpmjax.hosts import on_all_hosts
+from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.files import naming
+from dpmjax.learning.positives import search_box
+from dpmjax.parallel import progress
+from dpmjax.scoring.extents import regression_terms
+
+_MAX_PHOTOS = 600
+_PLACEMENTS_PER_BOX = 4
+_RIDGE = 0.05
+_PRIOR_ROWS = 4  # Pulls the mean move of a view with few examples towards none.
+
+# The view [n], the inputs [n, 2 * filters + 1] and the moves wanted [n, 4] of some placements.
+_Rows = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.ndarray | None:
+    """Fits each view's weights [views, 4, 2 * filters + 1] to the best placements on each box.
+
+    With `mirror`, each photo also counts flipped.
+    """
+    label = search.model.label
+    labelled = tuple(photo for photo in data.photos if len(photo.clear_boxes(label)))
+    photos = Dataset(labelled).spread(_MAX_PHOTOS).photos
+
+    def on_box(image: np.ndarray, box: np.ndarray) -> _Rows | None:
+        def rows(_: object, hits: Hits) -> _Rows:
+            hits = hits[:_PLACEMENTS_PER_BOX]
+            boxes = clip_boxes(hits.boxes, image.shape)
+            inputs, units = regression_terms(boxes, hits.filters)
+            return hits.views, np.asarray(inputs), np.asarray((box - boxes) / units)
+
+        thick = np.min(box[2:] - box[:2]) >= 2
+        return search_box(search, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
+
+    def in_photo(photo: Photo) -> list[_Rows]:
+        with naming(photo.path):
+            image = photo.read()
+            boxes = np.asarray(clip_boxes(photo.clear_boxes(label), image.shape))
+            found = [on_box(image, box) for box in boxes]
+            if mirror:
+                flipped = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
+                found += [on_box(image[:, ::-1], box) for box in flipped]
+        return [each for each in found if each]
+
+    results = progress(on_all_hosts(in_photo, photos), "box regression", len(photos))
+    if not (found := [each for photo in results for each in photo]):
+        return None
+    views, inputs, moves = map(np.concatenate, zip(*found, strict=True))
+    return np.stack([
+        ridge(inputs[views == view], moves[views == view]) for view in range(len(search.model.views))
+    ])  # fmt: skip
+
+
+def ridge(inputs: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """Returns the weights [4, k] that take inputs [n, k], whose last is 1, nearest moves [n, 4]."""
+    centres = inputs[:, :-1].astype(float)
+    mean = centres.sum(axis=0) / max(len(inputs), 1)
+    centres -= mean
+    penalty = _RIDGE * np.eye(len(mean))
+    slopes = np.linalg.solve(centres.T @ centres + penalty, centres.T @ moves)
+    offsets = moves.sum(axis=0) / (len(moves) + _PRIOR_ROWS) - mean @ slopes
+    return np.vstack([slopes, offsets]).T.astype(np.float32)
