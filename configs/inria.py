@@ -24,4 +24,5 @@ def get_config() -> TrainConfig:
         positive_weight=8,
         # The SVM's own boundary. A learned one would count INRIA's unlabelled people as errors.
         threshold=0.0,
+        box_regression=False,  # The paper has none.
     )

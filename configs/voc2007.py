@@ -11,5 +11,11 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """Two components, each tried mirrored too. Their shapes come from the class's boxes."""
     return TrainConfig(
-        components=2, depth=3, max_enlargement=2, mirror="latent", rounds=4, mining_scales=2
+        components=2,
+        depth=3,
+        max_enlargement=2,
+        mirror="latent",
+        rounds=4,
+        mining_scales=2,
+        box_regression=False,  # The paper has none.
     )

@@ -11,5 +11,11 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """As for VOC 2007, with three components."""
     return TrainConfig(
-        components=3, depth=3, max_enlargement=2, mirror="latent", rounds=4, mining_scales=2
+        components=3,
+        depth=3,
+        max_enlargement=2,
+        mirror="latent",
+        rounds=4,
+        mining_scales=2,
+        box_regression=False,  # The paper has none.
     )

@@ -49,13 +49,14 @@ def declare_options(command: Command, threshold_default: str) -> None:
         "error_probability",
         None,
         "The chance p_e that a bound fails. A larger one is faster and misses more; inf uses the "
-        "raw lookups. Default: 0.05 for dtbb-bounds, 0.01 for cascade-bounds.",
+        "raw lookups. Default: 0.01 for cascade-bounds, else 0.05.",
     )
     flag(
         flags.DEFINE_bool,
         "box_regression",
         True,
-        "Predict boxes from the parts, where the model can. --nobox_regression turns it off.",
+        "Refine boxes from the parts and by voting, where the model can. "
+        "--nobox_regression turns it off.",
     )
 
 

@@ -83,7 +83,7 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
         self.extra_octave = False if enlarges else None
         self._stages = np.full((len(model.components), depth - 1), -np.inf, np.float32)
         if model.cascade and method in ("cf-cascade", "cf-bounds"):
-            self._stages = model.cascade.at(settings.threshold)
+            self._stages = model.cascade.at(self.settings.threshold)
         if method == "cf-bounds":
             codebook = codebook_of(model)
             self._encoding = quantisation(codebook)

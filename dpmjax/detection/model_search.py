@@ -16,6 +16,7 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.layout import Target, lay_out
 from dpmjax.detection.settings import Settings
+from dpmjax.detection.voting import lowest_voter, voted_boxes
 from dpmjax.features.plan import Levels, Plan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.families import Family, Model
@@ -66,7 +67,7 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
 
     Attributes:
         model: The model, on the host.
-        settings: The options as they apply to it.
+        settings: The options as they apply to it, with a threshold low enough for all voters.
         target: What it searches.
         extra_octave: Whether its levels under the 4-pixel octave have 2-pixel cells. None if it
             needs no such level, and so can share a pyramid of either kind.
@@ -78,7 +79,10 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
 
     def __init__(self, model: Family, settings: Settings, target: Callable[..., Target]) -> None:
         self.model: Family = jax.device_get(model)
-        self.settings = settings
+        self._threshold = settings.threshold
+        self._voting = model.voting if settings.box_regression else 0
+        least = float(lowest_voter(settings.threshold, self._voting))
+        self.settings = dataclasses.replace(settings, threshold=least)
         min_sizes = tuple(settings.min_size or native for native in model.native_heights)
         self.target = target(
             model.geometries, settings.levels_per_octave, min_sizes, settings.max_size
@@ -124,8 +128,8 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         """Returns a score above which nothing is missing."""
         return -math.inf
 
-    def final_boxes(self, hits: Hits, image_shape: tuple[int, ...]) -> np.ndarray:
-        """Returns the boxes [n, 4] that detection reports."""
+    def refined_boxes(self, hits: Hits, image_shape: tuple[int, ...]) -> np.ndarray:
+        """Returns the boxes [n, 4] that suppression compares: regressed and clipped."""
         boxes, regression = clip_boxes(hits.boxes, image_shape), self.model.regression
         if self.settings.box_regression and regression is not None:
             moved = regress_boxes(regression[hits.views], boxes, hits.filters)
@@ -138,14 +142,16 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         """Returns the detections, and whether they are complete. If not, visit again."""
         model, top_k = self.model, self.settings.top_k
         hits = Hits.joined([self._no_hits, *map(self.hits, tables, found)])
+        boxes, reported = self.refined_boxes(hits, image_shape), hits.scores > self._threshold
         # Suppression goes best first, so it is right down to where some piece stopped looking.
         if stopped := (floor := self._floor(found)) > np.float32(self.settings.threshold):
-            hits = hits[hits.scores > floor]
-        boxes = self.final_boxes(hits, image_shape)
-        kept = survivors(boxes, hits.scores, self.OVERLAP)[:top_k]
+            reported &= lowest_voter(hits.scores, self._voting) > floor
+        rows = np.flatnonzero(reported)
+        kept = rows[survivors(boxes[rows], hits.scores[rows], self.OVERLAP)[:top_k]]
+        boxes = voted_boxes(boxes, hits.scores, kept, self._voting) if self._voting else boxes[kept]
         hits = hits[kept]
         detections = Detections(
-            boxes=boxes[kept],
+            boxes=boxes,
             scores=hits.scores,
             labels=np.full(len(hits), model.label),
             parts=hits.filters[:, 1:],

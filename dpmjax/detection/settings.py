@@ -26,9 +26,10 @@ class Options(TypedDict, total=False):
         min_size: The height in pixels of the smallest object sought. The image is enlarged if
             that is less than the model's height.
         max_size: The height in pixels of the largest.
-        error_probability: The p_e of the bounds: by default 0.05 for `dtbb-bounds` and 0.01 for
-            `cascade-bounds`. A larger one is faster and misses more. Infinity uses the raw lookups.
-        box_regression: Whether a model that can predict its boxes from its parts does so.
+        error_probability: The p_e of the bounds: by default 0.01 for `cascade-bounds`, and else
+            0.05. A larger one is faster and misses more. Infinity uses the raw lookups.
+        box_regression: Whether a model that can refine its boxes, from its parts and by voting,
+            does so.
     """
 
     method: str | None

@@ -103,7 +103,7 @@ class StarSearch(ModelSearch[Star, Harvest]):
         finest_cell = min(size / each.shape[0] for size, each in sizes)
         self.extra_octave = model.extra_octave if finest_cell < CELL_SIZE else None
         self.bank = pack_star(self.model, settings.cell_range or CHANNEL_MAXIMA)
-        arguments, self._encoding = _prepare(self.model, self.bank, settings)
+        arguments, self._encoding = _prepare(self.model, self.bank, self.settings)
         self._weights = OnEachDevice((self.bank, arguments))
 
     def visit(self, piece: Piece, places: Bundle[Sites], attempt: int = 0) -> Harvest:

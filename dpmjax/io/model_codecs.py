@@ -33,6 +33,8 @@ def encode(model: Model) -> tuple[Description, Arrays]:
         **{name: getattr(model, name) for name in _static_fields(type(model))},
         "components": [dataclasses.asdict(each) for each in model.geometries],
     }
+    if description["version"] < 3:
+        del description["voting"]
     leaves = jax.tree.leaves_with_path(model)
     return description, {
         jax.tree_util.keystr(path, simple=True, separator="."): np.array(
@@ -50,6 +52,8 @@ def decode(description: Description, arrays: Arrays) -> Model:
             f"{FORMAT_VERSION}: upgrade dpmjax"
         )
     require(description["family"] in ("hierarchy", "star"), "family")
+    if description["version"] < 3:
+        description = description | {"voting": 0.0}
     model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
     model = dataclasses.replace(model, **_extras(model, arrays))
     require(isinstance(model.label, str) and model.label, "label")
@@ -57,6 +61,7 @@ def decode(description: Description, arrays: Arrays) -> Model:
     require(model.cascade or model.method not in model.CALIBRATED_METHODS, "method")
     require(math.isfinite(model.threshold), "threshold")
     require(model.min_size is None or 1 <= model.min_size < math.inf, "min_size")
+    require(0 <= model.voting < math.inf, "voting")
     per_octave = model.levels_per_octave
     require(
         type(per_octave) is int and 1 <= per_octave <= MAX_LEVELS_PER_OCTAVE, "levels_per_octave"
@@ -75,6 +80,7 @@ def _needs_version_3(model: Model) -> bool:
     extras = [] if isinstance(model, Star) else [model.regression, model.codebook]
     return (
         model.channels != CHANNELS
+        or model.voting != 0
         or model.method == "cf-bounds"
         or any(each is not None for each in [*extras, model.logistic])
     )

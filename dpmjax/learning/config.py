@@ -54,7 +54,8 @@ class TrainConfig:
         parts: The number of parts in each component of a star.
         root_rounds: The rounds of latent updates before a star gets its parts.
         jitter: How many turned and stretched copies of each positive to add.
-        box_regression: Whether to learn to predict boxes from the parts.
+        mining_laps: The most passes over the photos that a round before the last mines.
+        box_regression: Whether the model refines its boxes, from its parts and by voting.
     """
 
     components: int | None = None
@@ -79,7 +80,7 @@ class TrainConfig:
     initial_spring: float = 0.02
     min_spring: float = 0.002
     rounds: int = 5
-    mining_steps: int = 3
+    mining_steps: int | None = None
     mining_batch: int | None = None
     mining_scales: int = 3
     negatives_per_photo: int | None = None
@@ -94,6 +95,7 @@ class TrainConfig:
     parts: int = 8
     root_rounds: int = 2
     jitter: int = 0
+    mining_laps: float | None = None
     box_regression: bool = True
 
     def check(self) -> None:
@@ -164,5 +166,6 @@ _RANGES = {
     "seed": (0, 2**32),
     "parts": (1, MAX_PARTS),
     "root_rounds": (0, 1000),
+    "mining_laps": (0.01, 1000),
     "jitter": (0, 16),
 }

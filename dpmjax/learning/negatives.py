@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.vectors import Example, Layout
 from dpmjax.models.hierarchy import Geometry
 
-HARD = -1.02  # The margin, and a little more because the solver's hinge is rounded.
 _ENOUGH_PHOTOS = 100
 _AMPLE_PIXELS = 400_000
 
@@ -96,21 +95,27 @@ def mine(
         overlaps = np.maximum(iou(boxes, objects).max(axis=1, initial=0), cover(boxes, crowds))
         rows = np.flatnonzero(overlaps <= config.negative_overlap)
 
-        chosen: dict[NegativeKey, int] = {}
-        seen = set()
-        for row in rows[np.argsort(-hits.scores[rows], kind="stable")].tolist():
-            component, mirrored = divmod(int(hits.views[row]), layout.flips)
-            block = ((hits.places[row, 0] + origins[component]) // side).tolist()
-            near = background.number, component, int(levels.number[hits.levels[row]]), *block
-            # Only the best of a neighbourhood counts in the loss.
-            if (near, mirrored) not in seen:
-                seen.add((near, mirrored))
-                placement = bytes([mirrored]) + hits.places[row].tobytes()
-                digest = int.from_bytes(hashlib.blake2b(placement, digest_size=7).digest())
-                if (key := NegativeKey(near, digest)) not in known:
-                    chosen[key] = row
-                    if len(chosen) == math.ceil(quota / len(plans)):
-                        break
+        rows = rows[np.argsort(-hits.scores[rows], kind="stable")]
+
+        def new_ones(component: int) -> Iterator[tuple[NegativeKey, int]]:
+            seen = set()
+            for row in rows[hits.views[rows] // layout.flips == component].tolist():
+                mirrored = int(hits.views[row]) % layout.flips
+                block = ((hits.places[row, 0] + origins[component]) // side).tolist()
+                near = background.number, component, int(levels.number[hits.levels[row]]), *block
+                # Only the best of a neighbourhood counts in the loss.
+                if (near, mirrored) not in seen:
+                    seen.add((near, mirrored))
+                    placement = bytes([mirrored]) + hits.places[row].tobytes()
+                    digest = int.from_bytes(hashlib.blake2b(placement, digest_size=7).digest())
+                    if (key := NegativeKey(near, digest)) not in known:
+                        yield key, row
+
+        # The components take turns. One that got no negatives would learn to accept everything.
+        count = len(layout.geometries)
+        order = ((background.number + index + turn) % count for turn in range(count))
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*map(new_ones, order)))
+        chosen = dict(itertools.islice(filter(None, turns), math.ceil(quota / len(plans))))
         examples = layout.examples(pyramid, hits[np.array(list(chosen.values()), int)])
         return list(zip(chosen, examples, strict=True))
 

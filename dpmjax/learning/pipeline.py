@@ -17,6 +17,7 @@ from dpmjax.learning.survey import survey
 from dpmjax.learning.trainer import Round, Trainer
 from dpmjax.models.families import Model
 
+_VOTING = 0.3
 _MIN_HELD_OUT_BOXES = 12
 _MAX_HELD_OUT_PHOTOS = 300
 
@@ -95,7 +96,7 @@ class Run:
         config, label, model = trainer.config, trainer.label, trainer.model
         if config.box_regression:
             regression = learn_regression(trainer.search(), self._learning, config.mirror != "none")
-            model = dataclasses.replace(model, regression=regression)
+            model = dataclasses.replace(model, regression=regression, voting=_VOTING)
         photos = held_out or _sample(self._learning, label)
         model = calibration.with_cascade(model, photos)
         curve = calibration.unpruned_curve(model, photos, label)

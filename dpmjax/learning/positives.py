@@ -93,10 +93,12 @@ def search_box(
         clipped = np.asarray(clip_boxes(in_image(boxes), image.shape))
         return iou(clipped, in_image(inner)[None])[:, 0] >= overlap
 
-    numbers = [[number - halvings * per_octave for number in each] for each in candidates]
-    wanted = Wanted(numbers, ((inner[1] + inner[3]) / 2, (inner[0] + inner[2]) / 2), fits)
+    shift = halvings * per_octave
     shape = crop.shape[0], crop.shape[1]
-    [plan] = plan_pieces(shape, target.with_part_levels(numbers), per_octave, split="whole")
+    [plan] = plan_pieces(shape, {k - shift for k in levels}, per_octave, split="whole")
+    # The levels keep the numbers that they have in the photo, on which a star's bias depends.
+    plan = dataclasses.replace(plan, levels=plan.levels._replace(number=plan.levels.number + shift))
+    wanted = Wanted(candidates, ((inner[1] + inner[3]) / 2, (inner[0] + inner[2]) / 2), fits)
 
     def visit(pyramid: Pyramid, _: int) -> Result | None:
         hits = search.hits_on(pyramid, plan, wanted).best_first()

@@ -55,9 +55,8 @@ def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.nda
     if not (found := [each for photo in results for each in photo]):
         return None
     views, inputs, moves = map(np.concatenate, zip(*found, strict=True))
-    return np.stack([
-        ridge(inputs[views == view], moves[views == view]) for view in range(len(search.model.views))
-    ])  # fmt: skip
+    by_view = (views == view for view in range(len(search.model.views)))
+    return np.stack([ridge(inputs[rows], moves[rows]) for rows in by_view])
 
 
 def ridge(inputs: np.ndarray, moves: np.ndarray) -> np.ndarray:

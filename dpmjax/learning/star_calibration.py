@@ -95,9 +95,9 @@ def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple
         def revisit(found: list[Harvest]) -> Callable[[Pyramid, int], Any]:
             hits = Hits.joined(list(map(search.hits, (plan.levels for plan in plans), found)))
             kept = np.zeros(len(hits), bool)
-            kept[survivors(search.final_boxes(hits, image.shape), hits.scores, search.OVERLAP)] = (
-                True
-            )
+            kept[
+                survivors(search.refined_boxes(hits, image.shape), hits.scores, search.OVERLAP)
+            ] = True
             by_piece = np.split(kept, np.cumsum([len(each.placements.scores) for each in found]))
 
             def compare(pyramid: Pyramid, index: int) -> tuple[Terms, Terms]:

@@ -14,8 +14,8 @@ from dpmjax.learning.initialise import MIN_ROOT_SIDE, USUAL_ENLARGEMENT
 from dpmjax.parallel import progress
 
 _USUAL: dict[str, dict[str, Any]] = {
-    "hierarchy": {"mirror": "symmetric", "max_root_cells": 30},
-    "star": {"mirror": "latent", "max_root_cells": 70},
+    "hierarchy": {"mirror": "symmetric", "max_root_cells": 30, "mining_steps": 3},
+    "star": {"mirror": "latent", "max_root_cells": 70, "mining_steps": 8, "mining_laps": 1},
 }
 _OTHER_GB = 2.5
 _USUAL_C = 0.002

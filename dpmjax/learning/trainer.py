@@ -7,6 +7,7 @@ starts as its roots alone, which are a hierarchy of depth 1, and gets its parts 
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
@@ -37,7 +38,9 @@ from dpmjax.models.star import Star, StarGeometry
 from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
-_EASY = -1 - 6 * _SMOOTHING  # A negative below this adds almost nothing to the loss.
+# Negatives are mined above the first score, and dropped under the second. The margin is at -1, and
+# the hinge is rounded. A star's search costs more than a solve, so it pays to look ahead.
+_HARD_AND_EASY = {"hierarchy": (-1.02, -1 - 6 * _SMOOTHING), "star": (-1.1, -1.8)}
 _CONVERGED_GROWTH = 1.05
 _POSITIVE_MASS = 1000
 _LOCKED_SPRING = 1e3
@@ -148,7 +151,7 @@ class Trainer:
         """Returns the search that training uses, with the present weights."""
         model = self._model(locked)
         method = "exact" if isinstance(model, Star) else self.config.inference
-        options: Options = {"method": method, "threshold": negatives.HARD}
+        options: Options = {"method": method, "threshold": _HARD_AND_EASY[self.config.family][0]}
         return search_for(model, settings_for(model, options))
 
     def rounds(self) -> Iterator[Round]:
@@ -285,17 +288,19 @@ class Trainer:
         if len(self.history) >= self._first_with_parts:
             weight /= 1 + config.jitter
         c, objective = cast(float, config.c), 0.0
-        for _ in range(config.mining_steps):
-            saw_all = self._mine(self.search(locked))
+        laps = config.mining_laps if len(self.history) < self.last_round else None
+        last_visit = self._visits + (laps or math.inf) * len(self._backgrounds)
+        for _ in range(cast(int, config.mining_steps)):
+            saw_all = self._mine(self.search(locked), last_visit - self._visits)
             problem = cache.problem(c * weight, c, floor, _SMOOTHING)
             solution = solve(problem, self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
-            cache.evict(solution.scores, _EASY, self._batch)
-            if saw_all and objective < _CONVERGED_GROWTH * before:
+            cache.evict(solution.scores, _HARD_AND_EASY[config.family][1], self._batch)
+            if self._visits >= last_visit or (saw_all and objective < _CONVERGED_GROWTH * before):
                 break
         return objective
 
-    def _mine(self, search: ModelSearch) -> bool:
+    def _mine(self, search: ModelSearch, most_visits: float) -> bool:
         """Adds a batch of negatives to the cache. Tells whether that took all the photos."""
         known = self._cache.keys()
         total, per_octave = len(self._backgrounds), self.config.levels_per_octave
@@ -313,10 +318,9 @@ class Trainer:
                 )
 
         added = 0
-        with contextlib.closing(
-            on_all_hosts(visit, range(self._visits, self._visits + total))
-        ) as found:
-            for mined in progress(found, "hard negatives", total):
+        visits = range(self._visits, self._visits + math.ceil(min(total, most_visits)))
+        with contextlib.closing(on_all_hosts(visit, visits)) as found:
+            for mined in progress(found, "hard negatives", len(visits)):
                 self._visits += 1
                 added += sum(self._cache.add_negative(*negative) for negative in mined)
                 if added >= self._batch:

@@ -67,9 +67,6 @@ class Layout(abc.ABC):
     def _view_geometry(self, component: int, mirrored: bool) -> AnyGeometry:
         return self.geometries[component]
 
-    def _tie(self, component: int, vectors: np.ndarray) -> None:  # noqa: B027
-        """Averages, in place, features [n, width] whose weights must stay equal."""
-
     @property
     def flips(self) -> int:
         """How many views the model has of each component."""
@@ -117,7 +114,6 @@ class Layout(abc.ABC):
             wanted = np.asarray(flat)[: len(levels) - first]
             vectors[first : first + _BATCH, : wanted.shape[1]] = wanted
         vectors *= self._scales[component]
-        self._tie(component, vectors)
         if self.mirror == "symmetric":
             return (vectors + self.mirrored(component, vectors)) / 2
         return self.mirrored(component, vectors) if mirrored else vectors
@@ -176,7 +172,7 @@ class HierarchyLayout(Layout):
 
 
 class StarLayout(Layout):
-    """See `Layout`. In a symmetric star, every part has a twin at the mirror image of its anchor."""
+    """See `Layout`. Each part of a symmetric star has a twin at its anchor's mirror image."""
 
     geometries: tuple[StarGeometry, ...]
     COMPONENT = StarComponent
@@ -207,11 +203,6 @@ class StarLayout(Layout):
 
     def _view_geometry(self, component: int, mirrored: bool) -> StarGeometry:
         return self.geometries[component].mirrored() if mirrored else self.geometries[component]
-
-    def _tie(self, component: int, vectors: np.ndarray) -> None:
-        # One bias serves all octaves, so that scores do not depend on the size of the photo.
-        first = 4 * len(self.geometries[component].anchors)
-        vectors[:, first : first + 2] = BIAS_FEATURE / 2
 
 
 def _flatten(names: tuple[str, ...], component: Any) -> Array:

@@ -26,12 +26,16 @@ _CHECKPOINT_FILE = "checkpoint.npz"
 _METRICS_FILE = "metrics.json"
 _CURVES_FILE = "curves.png"
 _PICTURE_FILE = "model.png"
-_FIXED_IN_0_1 = {
-    "depth": 3,
-    "max_enlargement": 2,
-    "c": 0.002,
-    "mining_batch": 3000,
-    "cache_size": 16000,
+# Defaults that were written out and are now left open, under a setting that came in that release.
+_ONCE_FIXED = {
+    "memory_gb": {
+        "depth": 3,
+        "max_enlargement": 2,
+        "c": 0.002,
+        "mining_batch": 3000,
+        "cache_size": 16000,
+    },
+    "family": {"mirror": "symmetric", "max_root_cells": 30, "mining_steps": 3},
 }
 
 
@@ -121,12 +125,12 @@ def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
     with naming(path):
         earlier = json.loads(path.read_bytes())
     earlier = earlier if isinstance(earlier, dict) else {}
-    if "memory_gb" not in earlier:
-        # Version 0.1 wrote out the defaults that are now chosen from the data.
-        left_open = {
-            n: None for n, old in _FIXED_IN_0_1.items() if earlier.get(n) == old and not settings[n]
-        }
-        earlier |= left_open | {"memory_gb": settings["memory_gb"]}
+    for newer, fixed in _ONCE_FIXED.items():
+        if newer not in earlier:
+            earlier |= {n: None for n in fixed if earlier.get(n) == fixed[n] and not settings[n]}
+    # A release that lacked a setting ran as its default does. These two change no round.
+    free = {name: settings[name] for name in ("memory_gb", "box_regression")}
+    earlier = dataclasses.asdict(TrainConfig()) | free | earlier
     if changed := [name for name in settings if earlier.get(name) != settings[name]]:
         raise InputError(
             f"{folder}: it holds a run with a different {', '.join(changed[:4])}; "

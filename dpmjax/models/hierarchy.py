@@ -184,6 +184,7 @@ class Hierarchy:
         regression: [views, 4, 2 * parts + 1] predicts x1, y1, x2 and y2 from the filters' places.
         codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
+        voting: Suppressed boxes that score up to this much less than a detection help to place it.
     """
 
     components: tuple[Component, ...]
@@ -197,6 +198,7 @@ class Hierarchy:
     regression: Array | None = None
     codebook: Array | None = None
     logistic: Array | None = None
+    voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
 
     METHODS = ("exact", "cf", "cf-cascade", "cf-exact", "cf-bounds")
     CALIBRATED_METHODS = ("cf-cascade",)

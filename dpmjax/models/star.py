@@ -175,6 +175,7 @@ class Star:
             smallest that needs no enlarged image.
         levels_per_octave: The default density of the pyramid.
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
+        voting: Suppressed boxes that score up to this much less than a detection help to place it.
     """
 
     components: tuple[StarComponent, ...]
@@ -189,6 +190,7 @@ class Star:
     min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
     levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
     logistic: Array | None = None
+    voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
 
     METHODS = ("exact", "dtbb", "dtbb-bounds", "cascade-pca", "cascade-bounds")
     CALIBRATED_METHODS = ("cascade-pca", "cascade-bounds")
