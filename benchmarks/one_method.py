@@ -10,10 +10,8 @@ import sys
 import timeit
 from pathlib import Path
 
-import jax
-
 import dpmjax
-from dpmjax.detection.scan import scan
+from dpmjax.experiments.measure import build_pyramids
 
 _FEATURES, _PCA_FEATURES = 32, 6
 # Multiply-adds of `product_kernel` for each one of a plain correlation, with 48 filters.
@@ -25,15 +23,15 @@ def measure(detector: dpmjax.Detector, path: str) -> dict[str, float]:
     image = dpmjax.read_image(path)
     pieces = detector.pyramid_plans(image.shape)
 
-    def build_pyramid() -> None:
-        for plans in pieces:
-            scan(image, plans, lambda pyramid, _: jax.block_until_ready(pyramid.cells).size)
-
     first = timeit.timeit(lambda: detector(image), number=1)
     repeat = 2 if image.size > 10**7 else 7
     decode, pyramid, total = (
         min(timeit.repeat(stage, number=1, repeat=repeat))
-        for stage in (lambda: dpmjax.read_image(path), build_pyramid, lambda: detector(image))
+        for stage in (
+            lambda: dpmjax.read_image(path),
+            lambda: build_pyramids(detector, image),
+            lambda: detector(image),
+        )
     )
     found, plans = detector(image), [plan for each in pieces for plan in each]
     share = _STAR_SHARE if isinstance(detector.models[0], dpmjax.Star) else 1

@@ -7,8 +7,10 @@ on Linux, and the peers need a C++ compiler and Debian's libopencv-contrib-dev.
 """
 
 import functools
+import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,7 +28,7 @@ import dpmjax
 from dpmjax.experiments.bounds.study import calibrated_once, models_at
 from dpmjax.parallel import thread_count
 
-SECTIONS = ("person", "car", "sizes", "commands", "training")
+SECTIONS = ("person", "joined", "car", "sizes", "commands", "throughput", "training")
 SIZES = [(320, 240), (640, 480), (1920, 1080), (4000, 3000)]
 THRESHOLD = -0.5  # Where OpenCV's DPM models stop.
 
@@ -51,8 +53,12 @@ class Benchmark:
         self.data, self.scratch = data, scratch
         self.inria = dpmjax.load_dataset(data / "INRIAPerson", "test")
         self.people = [p.path for p in self.inria.photos if p.shape == (480, 640)][: _PHOTOS.value]
-        program = peers.build(scratch)
-        self.peers = {
+
+    @functools.cached_property
+    def peers(self) -> dict[str, peers.Peer]:
+        """OpenCV's detectors."""
+        data, program = self.data, peers.build(self.scratch)
+        return {
             "OpenCV DPM, person": peers.Peer(program, data / "opencv/inriaperson.xml"),
             "OpenCV HOG, person": peers.Peer(program, "hog"),
             "OpenCV DPM, car": peers.Peer(program, data / "opencv/car.xml"),
@@ -71,26 +77,38 @@ class Benchmark:
         return self.peers["OpenCV DPM, person"].evaluate(self.inria, "person")
 
     def person(self) -> None:
-        """The bundled person model on INRIA's test photos."""
-        person = dpmjax.load_model("person")
-        ours = {f"person, {method}": (person, method) for method in person.METHODS}
+        """The bundled person models on INRIA's test photos."""
+        star, hierarchy = map(dpmjax.load_model, ["person", "person-cf"])
+        ours = {f"person, {method}": (star, method) for method in ("exact", "cascade-pca")}
+        ours |= {f"person-cf, {method}": (hierarchy, method) for method in hierarchy.METHODS}
         times = self._in_turns(["OpenCV DPM, person", "OpenCV HOG, person"], ours, self.people)
         aps = [
-            [self.peer_on_inria[0], None],
-            [None, self.peers["OpenCV HOG, person"].evaluate(self.inria, "person")[0]],
+            self.peer_on_inria[0],
+            self.peers["OpenCV HOG, person"].evaluate(self.inria, "person")[0],
         ]
-        for model, method in ours.values():
-            curve = dpmjax.evaluate(model, self.inria, method=method).classes[0].curve
-            aps.append(
-                [
-                    dpmjax.evaluate(model, self.inria, method=method, threshold=THRESHOLD).ap,
-                    curve.ap,
-                ]
-            )
+        aps += [
+            dpmjax.evaluate(model, self.inria, method=method, threshold=THRESHOLD).ap
+            for model, method in ours.values()
+        ]
         table(
-            ["detector", "ms", "times OpenCV's DPM", "AP at -0.5", "AP"],
-            [[*a, *b] for a, b in zip(times, aps, strict=True)],
+            ["detector", "ms", "times OpenCV's DPM", "AP at -0.5"],
+            [[*a, b] for a, b in zip(times, aps, strict=True)],
         )
+
+    def joined(self) -> None:
+        """`cf-bounds` beside the searches that it could replace, for one class and for four."""
+        val = dpmjax.load_dataset(self.data / "VOC2007", "val").spread(_PHOTOS.value)
+        names, rows = ["person-cf", "car-cf", "bicycle-cf", "horse-cf"], []
+        for models in ([dpmjax.load_model(name) for name in names[:count]] for count in (1, 4)):
+            ours = {method: (models, method) for method in ("cf", "cf-cascade", "cf-bounds")}
+            times = self._in_turns([], ours, [photo.path for photo in val.photos])
+            for method, *figures in times:
+                images = (photo.read() for photo in val.photos)
+                found = list(dpmjax.detect_many(models, images, method=method, threshold=THRESHOLD))
+                counts = np.mean([(each.work, each.lookups) for each in found], axis=0) / 1e6
+                rows.append([len(models), method, *figures, *counts, sum(map(len, found))])
+        header = ["classes", "method", "ms", "times cf", "M cells filtered", "M looked up", "found"]
+        table(header, rows, "{:.2f}")
 
     def car(self) -> None:
         """The release-5 car, and all 20 classes, on VOC's photos enlarged to 640x480."""
@@ -120,7 +138,8 @@ class Benchmark:
         """Every method at four sizes, by stage, beside the least time that the hardware needs."""
         photos = [self._resized(self.people[0], size) for size in SIZES]
         dpmjax.save_model(self.stars["car"], car := self.scratch / "car.safetensors")
-        ours = [("person", "person", method) for method in dpmjax.Hierarchy.METHODS]
+        ours = [("person", "person", "exact")]
+        ours += [("person-cf", "person-cf", method) for method in dpmjax.Hierarchy.METHODS]
         ours += [("car", car, method) for method in dpmjax.Star.METHODS]
         multiply_adds, bandwidth = hardware_limits()
         print(f"{multiply_adds / 1e9:.0f} G multiply-adds and {bandwidth / 1e9:.0f} GB a second\n")
@@ -193,6 +212,39 @@ class Benchmark:
             rows.append([name, first, min(later)[0], memory])
         table(["process", "first run (s)", "later (s)", "peak (GB)"], rows, "{:.2f}")
 
+    def throughput(self) -> None:
+        """Images a second from the host to the host, on whatever devices JAX has."""
+        count = 1 if jax.default_backend() == "cpu" else 50
+        person, people = dpmjax.load_model("person"), list(map(dpmjax.read_image, self.people))
+        classes = models_at(str(self.data / "release5/models/VOC2007"))
+        smaller = [dpmjax.read_image(self._resized(path, (500, 375))) for path in self.people]
+
+        def rate(action: Callable[[], object], images: int) -> float:
+            return images / min(timeit.repeat(action, number=1, repeat=2))
+
+        def many(models: list, images: list, **options: str) -> float:
+            return rate(lambda: list(dpmjax.detect_many(models, images, **options)), len(images))
+
+        def process(images: int) -> float:
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))
+            for number, path in zip(range(images), itertools.cycle(self.people)):
+                shutil.copy(path, folder / f"{number}.jpg")
+            return run([sys.executable, "-m", "dpmjax", "detect", folder], environment)[0]
+
+        # The difference of two folders leaves out the start. The first run only compiles.
+        environment = self._environment() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        _, few, more = process(16), process(16), process(16 + 96 * count)
+        rows = [
+            ["person, 640x480", many([person], people * 4 * count)],
+            [
+                "the same, one at a time",
+                rate(lambda: [dpmjax.detect(person, e) for e in people], len(people)),
+            ],
+            ["20 classes, exact, 500x375", many(classes, smaller[:8] * count, method="exact")],
+            ["a folder of JPEG files", 96 * count / (more - few)],
+        ]
+        table(["work", "images a second"], rows, "{:.1f}")
+
     def training(self) -> None:
         """The whole `dpmjax train` process for the paper's person model, with compilation."""
         config, folder = Path(__file__).parents[1] / "configs/inria.py", self.scratch / "training"
@@ -216,7 +268,9 @@ class Benchmark:
     def _in_turns(self, names: list[str], ours: dict[str, tuple], photos: list[Path]) -> list[list]:
         """Runs all detectors on each photo in turn, so that all meet the same machine."""
 
-        def timer(model: dpmjax.Hierarchy | list, method: str | None) -> Callable[[Path], float]:
+        def timer(
+            model: dpmjax.Hierarchy | dpmjax.Star | list, method: str | None
+        ) -> Callable[[Path], float]:
             def seconds(path: Path) -> float:
                 image = dpmjax.read_image(path)
                 return timeit.timeit(

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from dpmjax.learning.pipeline import train
     from dpmjax.plots.model import draw_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Component",
     "Dataset",

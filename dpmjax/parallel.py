@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
@@ -25,12 +25,13 @@ def in_parallel(
     """Maps in order on all cores and devices, taking only a few items ahead of the consumer.
 
     A compiled program releases the interpreter's lock, so threads do run side by side. Inside
-    another such map the cores are busy already, and this one runs in its caller's thread.
+    another such map the cores are busy already, and this one runs in its caller's thread. So does
+    a lone item, which can then spread its own work.
 
     Each thread has one of the local devices, or the caller's `jax.default_device` if it set one.
     A sharded batch would hold every device until the slowest photo's loops had ended.
     """
-    if hasattr(_local, "number"):
+    if hasattr(_local, "number") or (isinstance(items, Sized) and len(items) == 1):
         yield from map(function, items)
         return
     chosen = jax.default_device.value

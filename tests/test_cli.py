@@ -40,15 +40,29 @@ def test_demo_as_a_process(tmp_path):
 
 
 def test_detect_prints_what_the_api_finds(cli, photo):
-    status, out, _ = cli("detect", "photos", "--model=face,person", "--threshold=-1.2")
+    status, out, _ = cli("detect", "photos", "--model=face,person-cf", "--threshold=-1.2")
     rows = json.loads(out)
     found = dpmjax.detect(
-        list(map(dpmjax.load_model, ["face", "person"])), dpmjax.read_image(photo), threshold=-1.2
+        list(map(dpmjax.load_model, ["face", "person-cf"])),
+        dpmjax.read_image(photo),
+        threshold=-1.2,
     )
-    assert status == 0 and list(rows[0]) == ["image", "label", "score", "box", "parts"]
+    assert status == 0 and list(rows[0]) == [
+        "image",
+        "label",
+        "score",
+        "probability",
+        "box",
+        "parts",
+    ]
     assert {row["image"] for row in rows} == {"photos/a.png"}
     assert [row["label"] for row in rows] == found.labels.tolist()
-    for key, expected in [("score", found.scores), ("box", found.boxes), ("parts", found.parts)]:
+    for key, expected in [
+        ("score", found.scores),
+        ("probability", found.probabilities),
+        ("box", found.boxes),
+        ("parts", found.parts),
+    ]:
         np.testing.assert_allclose([row[key] for row in rows], expected, atol=0.006)
 
 

@@ -115,6 +115,40 @@ def test_the_accelerator_layout_gives_the_same_result(person, camera, monkeypatc
     assert found.work != expected.work, "the chunks should differ"
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("person-cf", {"method": "cf-exact", "top_k": 5}), ("person", {"method": "dtbb", "top_k": 2})],
+)
+def test_a_batch_gives_each_photo_what_it_gets_alone(camera, monkeypatch, name, options):
+    model, options = dpmjax.load_model(name), options | {"threshold": -1.3, "levels_per_octave": 2}
+    images = [camera[:300, 40 * n : 40 * n + 200] for n in range(5)] + [camera[:250, :200]]
+    expected = [dpmjax.detect(model, image, **options) for image in images]
+    sizes, together = [], detector._search_together
+    monkeypatch.setattr(scan, "on_cpu", lambda: False)
+    monkeypatch.setattr(scan, "_ACCELERATOR_LANES", 1)
+    monkeypatch.setattr(scan, "_ACCELERATOR_BATCH", 3)
+    monkeypatch.setattr(detector, "lay_out", detector.lay_out.__wrapped__)
+    monkeypatch.setattr(
+        detector, "_search_together", lambda *a: sizes.append(len(a[0])) or together(*a)
+    )
+    for found, alone in zip(dpmjax.detect_many(model, images, **options), expected, strict=True):
+        assert_same(found, alone)
+    assert set(sizes) == {3, 1} and sum(map(len, expected)) >= 6
+
+
+def test_cf_bounds_keeps_what_cf_finds_with_a_fraction_of_the_products(person, shared):
+    photos = dpmjax.load_dataset(shared / "INRIAPerson", "train").photos
+    images = [photo.read() for photo in photos if photo.objects][:8]
+    cf, bounded, raw = (
+        list(dpmjax.detect_many(person, images, method=method, error_probability=p, threshold=-0.5))
+        for method, p in [("cf", None), ("cf-bounds", None), ("cf-bounds", np.inf)]
+    )
+    for found, expected in zip(bounded, cf, strict=True):
+        assert_same(found, expected)
+    work = [sum(each.work for each in found) for found in (raw, bounded, cf)]
+    assert sum(map(len, cf)) >= 8 and work[0] < work[1] < work[2] / 5 and bounded[0].lookups
+
+
 def test_cf_exact_gives_the_same_when_the_pieces_are_too_large_to_hold(person, camera, monkeypatch):
     expected = dpmjax.detect(person, camera, method="cf-exact", threshold=-2)
     monkeypatch.setattr(scan, "_HELD_BYTES", 0)

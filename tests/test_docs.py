@@ -47,7 +47,7 @@ def test_the_examples_of_pure_functions_run(release5, monkeypatch):
     monkeypatch.chdir(release5("car").parent)
     page = (ROOT / "docs/api.md").read_text().split("## Pure functions")[1]
     names = {}
-    hierarchy, star = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    hierarchy, star, own = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(hierarchy, names)
     score = sum(
         np.sum(getattr(names["component"], name) * getattr(names["features"], name))
@@ -56,6 +56,11 @@ def test_the_examples_of_pure_functions_run(release5, monkeypatch):
     assert float(score) == pytest.approx(float(names["found"].scores.max()), abs=1e-4)
     exec(star, names)
     assert (names["lower"] <= names["upper"]).all() and not len(names["scores"])
+    exec(own, names)
+    assert len(names["detections"]) == 3
+    # Without springs or a bias, the score is linear in the maps alone.
+    by_maps = sum(np.vdot(names["by_maps"][k], level) for k, level in names["maps"].items())
+    assert float(by_maps) == pytest.approx(names["detections"].scores[0], abs=1e-3)
 
 
 def test_the_manual_names_every_public_name_and_setting():

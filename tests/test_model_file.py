@@ -124,7 +124,7 @@ def test_round_trip(tmp_path_factory, shapes, depth, links, label, calibrated):
 @pytest.mark.parametrize(
     ("description", "arrays", "cause"),
     [
-        ({"version": 3}, {}, "format version 3.*upgrade"),
+        ({"version": 4}, {}, "format version 4.*upgrade"),
         ({"version": "1"}, {}, "damaged"),
         ({"components": []}, {}, "bad components"),
         ({"components": [DESCRIPTION["components"][0] | {"depth": 40}]}, {}, "depth is 1 to 4"),
@@ -167,7 +167,28 @@ def test_bundled_models_are_calibrated_and_their_springs_are_costs():
     for name in bundled_models():
         model = load_model(name)
         assert model.label == name.removesuffix("-cf") and model.cascade
-        assert all(min(c.springs.min(), c.laterals.min()) > 0 for c in model.components)
+        assert model.logistic[0] > 0 and all(each.springs.min() > 0 for each in model.components)
+        assert isinstance(model, Hierarchy) or not name.endswith("-cf")
+
+
+@pytest.mark.parametrize("like", [(DESCRIPTION, ARRAYS), STAR], ids=["hierarchy", "star"])
+def test_version_3_loads_whole_and_is_written_only_where_needed(tmp_path, like):
+    def version(model):
+        save_model(model, tmp_path / "saved")
+        assert_equal(load_model(tmp_path / "saved"), model)
+        with safetensors.safe_open(tmp_path / "saved", "numpy") as file:
+            return json.loads(file.metadata()["dpmjax"])["version"]
+
+    assert version(load_model(written(tmp_path, like=like))) == like[0]["version"]
+    shapes = {"logistic": (2,), "codebook": (4, 32)}
+    shapes["regression"] = (1, 4, 7) if like is STAR else (2, 4, 11)
+    arrays = {name: np.random.default_rng(0).random(s, "f4") for name, s in shapes.items()}
+    model = load_model(written(tmp_path, {"version": 3, "voting": 0.25}, arrays, like))
+    for name, expected in arrays.items():
+        np.testing.assert_array_equal(getattr(model, name), expected)
+    assert model.voting == 0.25 and version(model) == 3
+    with pytest.raises(InputError, match="bad voting"):
+        load_model(written(tmp_path, {"version": 3, "voting": -1}, like=like))
 
 
 def test_version_2_loads_whole(tmp_path):

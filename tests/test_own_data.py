@@ -1,6 +1,7 @@
 """Training with no tuning on awkward data, and losing nothing when it is interrupted."""
 
 import dataclasses
+import itertools
 import json
 import signal
 import subprocess
@@ -179,10 +180,14 @@ def test_a_checkpoint_keeps_its_format_and_a_bad_one_is_refused(interrupted, tmp
         interrupted()
 
 
-def test_a_work_folder_of_version_0_1_is_still_the_same_run(interrupted, tmp_path):
+@pytest.mark.parametrize("version", ["0.1", "0.2"])
+def test_a_work_folder_of_an_earlier_version_is_still_the_same_run(interrupted, tmp_path, version):
     settings = json.loads((tmp_path / "settings.json").read_text())
-    del settings["memory_gb"]
-    settings |= {"depth": 3, "max_enlargement": 2.0, "c": 0.002}
+    settings = dict(itertools.takewhile(lambda item: item[0] != "family", settings.items()))
+    settings |= {"mirror": "symmetric", "max_root_cells": 30}
+    if version == "0.1":
+        del settings["memory_gb"]
+        settings |= {"depth": 3, "max_enlargement": 2.0, "c": 0.002}
+        (tmp_path / "checkpoint.npz").unlink()
     (tmp_path / "settings.json").write_text(json.dumps(settings))
-    (tmp_path / "checkpoint.npz").unlink()
     assert interrupted().label == "flag"

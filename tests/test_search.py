@@ -208,3 +208,25 @@ def test_boxes_of_a_placement_at_rest():
         [32, 16, 44, 24],
     ]
     assert dpmjax.object_boxes(PAPER, parts).tolist() == [32, 16, 80, 48]
+
+
+def test_cf_bounds_with_a_perfect_codebook_shortlists_exactly_what_beats_the_threshold():
+    component, codebook = random_component(PAPER), dpmjax.bundled_codebook()
+    cells = dpmjax.quantise_pyramid(codebook, pyramid_of())
+    table = dpmjax.lookup_table(codebook, component.filters)
+    search = compiled(dpmjax.search_cf_bounds)
+    roots = plan_roots(PAPER, pyramid_of().levels, PAPER.root_block)
+
+    def shortlist(pyramid, cells, error_probability):
+        full = np.asarray(search_cf(component, pyramid, roots).scores)
+        threshold = np.quantile(full[np.isfinite(full)], 0.71)
+        found, _ = search(component, pyramid, roots, table, cells, error_probability, threshold)
+        listed = np.isfinite(found.scores)
+        np.testing.assert_array_equal(found.scores[listed], full[listed])
+        return listed, full > threshold
+
+    snapped = dataclasses.replace(pyramid_of(), cells=codebook[np.asarray(cells.codes)])
+    listed, wanted = shortlist(snapped, cells._replace(errors=0 * cells.errors), 0.05)
+    assert wanted.any() and (listed == wanted).all()
+    listed, wanted = shortlist(pyramid_of(), cells, 0.01)
+    assert listed[wanted].all() and listed.sum() > shortlist(pyramid_of(), cells, np.inf)[0].sum()

@@ -8,10 +8,12 @@ import pytest
 import dpmjax
 from dpmjax import Dataset, InputError, Labelled, TrainConfig
 from dpmjax.cli.config_flag import load_config
-from dpmjax.detection import programs
+from dpmjax.detection.boxes import iou
+from dpmjax.detection.detector import search_for
+from dpmjax.detection.settings import settings_for
 from dpmjax.learning import calibration, initialise, negatives, pipeline, positives
 from dpmjax.learning.trainer import Trainer
-from dpmjax.learning.vectors import Layout
+from dpmjax.learning.vectors import HierarchyLayout
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SMALL = TrainConfig(
@@ -99,8 +101,7 @@ def test_mined_negatives_are_hard_away_from_objects_and_score_as_in_detection(tr
         return dict(
             negatives.mine(
                 trainer.layout,
-                model,
-                programs.views(model),
+                search_for(model, settings_for(model, {"threshold": -1})),
                 trainer.config,
                 negatives.Background(photo),
                 range(3),
@@ -122,7 +123,7 @@ def test_mined_negatives_are_hard_away_from_objects_and_score_as_in_detection(tr
 def test_photos_with_unlabelled_objects_are_mined_only_for_want_of_others(data, monkeypatch):
     photos = [dataclasses.replace(p, exhaustive=index < 3) for index, p in enumerate(data.photos)]
     mined, mine = set(), negatives.mine
-    monkeypatch.setattr(negatives, "mine", lambda *a: mined.add(a[4].photo) or mine(*a))
+    monkeypatch.setattr(negatives, "mine", lambda *a: mined.add(a[3].photo) or mine(*a))
     next(Trainer(Dataset(tuple(photos)), "flag", SMALL).rounds())
     assert mined == set(photos[:3])
     [note] = Trainer(Dataset(tuple(photos[3:])), "flag", SMALL).notes
@@ -140,20 +141,22 @@ def test_boxes_turn_with_their_photo(data, turns):
 
 
 def test_a_positive_needs_enough_overlap(trained, data):
-    trainer, _, model = trained
-    image, [box] = data.photos[0].read(), data.photos[0].boxes("flag")[0]
-    search = trainer.layout, programs.views(model), model.min_size, trainer.config, image
-    assert positives.best_placement(*search, box) is not None
-    assert positives.best_placement(*search, np.array([10.0, 50, 230, 80])) is None
+    image, [box] = data.photos[0].read(), data.photos[0].clear_boxes("flag")
+
+    def boxes_on(box):
+        return positives.search_box(trained[0].search(), image, box, 0.7, lambda _, h: h.boxes)
+
+    assert (iou(dpmjax.clip_boxes(boxes_on(box), image.shape), box[None]) >= 0.7).all()
+    assert boxes_on(np.array([10.0, 50, 230, 80])) is None
 
 
 def test_facing_is_made_consistent():
-    layout = Layout((dpmjax.Geometry((2, 2), depth=2),), symmetric=False)
+    layout = HierarchyLayout((dpmjax.Geometry((2, 2), depth=2),), "latent")
     random = np.random.default_rng(0)
     examples = random.random(layout.width) + random.normal(0, 0.2, (20, layout.width))
-    mixed = np.where(random.random((20, 1)) < 0.5, examples, layout.mirror(0, examples))
+    mixed = np.where(random.random((20, 1)) < 0.5, examples, layout.mirrored(0, examples))
     aligned = initialise.face_one_way(layout, 0, mixed)
-    assert (aligned == examples).all() or (aligned == layout.mirror(0, examples)).all()
+    assert (aligned == examples).all() or (aligned == layout.mirrored(0, examples)).all()
 
 
 def test_components_get_equal_shares_by_aspect_ratio():

@@ -1,4 +1,4 @@
-"""Learns cascade thresholds and the default method, into a copy of a model.
+"""Learns cascade thresholds, probabilities and the default method, into a copy of a model.
 
 Use photos that the model was not trained on: those score too high.
 
@@ -26,12 +26,11 @@ def main(command: Command) -> None:
         flags.DEFINE_integer,
         "codewords",
         None,
-        "Also learn a codebook of this size for a star model's bounds. The bundled one has 256.",
+        "Also learn a codebook of this size for the bounds. The bundled one has 256.",
     )
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model", "output"])
-    shared_flags.join(command)
     given = command.flags
     check_output(given.output, ".safetensors")
     model = load_model(given.model)

@@ -23,6 +23,7 @@ class Command:
     def __init__(self, doc: str | None, arguments: Sequence[str]) -> None:
         self.doc, self.arguments = doc or "", list(arguments)
         self.flags = flags.FlagValues()
+        self.once_parsed: list[Callable[[], None]] = []
         self._declared: list[str] = []
 
     def flag(
@@ -32,12 +33,15 @@ class Command:
         define(name, default, *rest, flag_values=self.flags, **more)
         self._declared.append(name)
 
-    def parse(self, *, required: Sequence[str] = (), positional: str | None = None) -> list[str]:
+    def parse(
+        self, *, required: Sequence[str] = (), positional: str | None = None, many: bool = False
+    ) -> list[str]:
         """Parses the arguments, and returns those that are not flags.
 
         Args:
             required: The flags that need a value.
             positional: What the other arguments are, if at least one is needed. Else none may be.
+            many: Whether there may be more than one of them.
         """
         if {"--help", "-h"} & set(self.arguments):
             print(self._help())
@@ -51,8 +55,10 @@ class Command:
                 raise InputError(f"--{name} is required (see --help)")
         if positional and not rest:
             raise InputError(f"name {positional} (see --help)")
-        if rest and not positional:
-            raise InputError(f"unexpected argument {rest[0]!r} (see --help)")
+        if not many and (surplus := rest[bool(positional) :]):
+            raise InputError(f"unexpected argument {surplus[0]!r} (see --help)")
+        for action in self.once_parsed:
+            action()
         return rest
 
     def _help(self) -> str:

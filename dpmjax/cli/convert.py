@@ -7,16 +7,13 @@ Example: dpmjax convert VOC2007/car_final.mat --output=car.safetensors
 from absl import flags
 
 from dpmjax.cli.command import Command, check_output
-from dpmjax.errors import InputError
 from dpmjax.io.model_file import load_model, save_model
 
 
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
-    source, *others = command.parse(required=["output"], positional="a .mat file")
-    if others:
-        raise InputError(f"unexpected argument {others[0]!r}: convert one model at a time")
+    [source] = command.parse(required=["output"], positional="a .mat file")
     check_output(command.flags.output, ".safetensors")
     model = load_model(source)
     save_model(model, command.flags.output)

@@ -13,7 +13,8 @@ from absl import flags
 
 from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command, check_folder, check_output, complain, say
-from dpmjax.detection.detector import Detector
+from dpmjax.detection.detections import merge
+from dpmjax.detection.detector import Detector, in_batches
 from dpmjax.detection.export import json_list, json_rows
 from dpmjax.errors import InputError
 from dpmjax.hosts import on_all_hosts
@@ -22,6 +23,9 @@ from dpmjax.io.images import images_in, read_image, write_image
 from dpmjax.io.model_file import load_model
 from dpmjax.parallel import progress
 from dpmjax.plots.detections import draw_detections
+
+# An image's rows of JSON, and what went wrong with it.
+_Outcome = tuple[list[str], InputError | None]
 
 
 def main(command: Command) -> int:
@@ -35,29 +39,32 @@ def main(command: Command) -> int:
     )
     shared_flags.declare_options(command, "the model's working point")
     shared_flags.declare_hosts(command)
-    paths = command.parse(required=["model"], positional="an image file or a folder")
-    shared_flags.join(command)
+    paths = command.parse(required=["model"], positional="an image file or a folder", many=True)
     given = command.flags
     check_output(given.output, ".json")
     detector = Detector(list(map(load_model, given.model)), **shared_flags.options(command))
     images = list(dict.fromkeys(image for path in paths for image in _images_at(path)))
     drawings = _drawing_paths(images, Path(given.draw)) if given.draw else {}
 
-    def process(path: str) -> tuple[list[str], InputError | None]:
-        rows: list[str] = []
-        try:
-            with naming(path):
-                image = read_image(path)
-                found = detector(image)
-            rows = json_rows(path, found)
-            if drawings:
-                write_image(drawings[path], draw_detections(image, found))
-        except InputError as error:
-            return rows, error
-        return rows, None
+    def process(batch: list[str]) -> list[_Outcome]:
+        outcomes: dict[str, _Outcome] = {}
+        read = {}
+        for path in batch:
+            try:
+                with naming(path):
+                    read[path] = detector.check_size(read_image(path))
+            except InputError as error:
+                outcomes[path] = [], error
+        for path, found in zip(read, map(merge, detector.many([*read.values()])), strict=True):
+            outcomes[path] = json_rows(path, found), None
+            try:
+                if drawings:
+                    write_image(drawings[path], draw_detections(read[path], found))
+            except InputError as error:
+                outcomes[path] = outcomes[path][0], error
+        return [outcomes[path] for path in batch]
 
-    # A lone image is better split between the cores than given to one of them.
-    results = on_all_hosts(process, images) if len(images) > 1 else map(process, images)
+    results = itertools.chain.from_iterable(on_all_hosts(process, list(in_batches(images))))
     rows, failures = [], 0
     for image_rows, error in progress(results, "detecting", len(images)):
         rows += image_rows

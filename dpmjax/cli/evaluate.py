@@ -1,7 +1,7 @@
 """Measures AP and miss rate by PASCAL's protocol.
 
 Usage:   dpmjax evaluate --data=PATH --model=M [flags]
-Example: dpmjax evaluate --data=INRIAPerson --model=person --method=cf --output=report.json
+Example: dpmjax evaluate --data=INRIAPerson --model=person-cf --method=cf --output=report.json
 """
 
 import json
@@ -45,7 +45,6 @@ def main(command: Command) -> None:
     shared_flags.declare_options(command, f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model"])
-    shared_flags.join(command)
     given, options = command.flags, shared_flags.options(command)
     for output in (given.output, given.coco_results):
         check_output(output, ".json")

@@ -85,7 +85,7 @@ def dataset(command: Command, splits: Sequence[str]) -> Dataset:
 
 
 def declare_hosts(command: Command) -> None:
-    """Declares the flags that spread a command over several hosts."""
+    """Declares the flags that spread a command over several hosts, which it joins once parsed."""
     flag = command.flag
     flag(
         flags.DEFINE_string,
@@ -96,9 +96,10 @@ def declare_hosts(command: Command) -> None:
     )
     flag(flags.DEFINE_integer, "num_processes", None, "With --coordinator, how many there are.", 1)
     flag(flags.DEFINE_integer, "process_id", None, "With --coordinator, this one's number.", 0)
+    command.once_parsed.append(lambda: _join(command))
 
 
-def join(command: Command) -> None:
+def _join(command: Command) -> None:
     """Joins the hosts that the flags name, if any."""
     given = command.flags
     if given.coordinator:

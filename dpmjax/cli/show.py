@@ -7,7 +7,6 @@ Example: dpmjax show person --output=person.png
 from absl import flags
 
 from dpmjax.cli.command import Command, check_output, say
-from dpmjax.errors import InputError
 from dpmjax.io.model_file import load_model
 from dpmjax.models.families import Model, smallest_height
 from dpmjax.models.star import Star
@@ -18,9 +17,7 @@ from dpmjax.plots.saving import save_figure
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", None, "The picture to write: PNG, PDF or SVG.")
-    source, *others = command.parse(positional="a bundled model or a model file")
-    if others:
-        raise InputError(f"unexpected argument {others[0]!r}: name the picture with --output")
+    [source] = command.parse(positional="a bundled model or a model file")
     check_output(command.flags.output, ".png", ".pdf", ".svg", ".jpg")
     model = load_model(source)
     if command.flags.output:

@@ -25,7 +25,6 @@ def main(command: Command) -> None:
     declare_config(command, TrainConfig())
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "label", "workdir"])
-    shared_flags.join(command)
     given = command.flags
     folder = Path(given.workdir)
     check_folder(folder)

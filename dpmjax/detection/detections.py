@@ -14,7 +14,8 @@ class Detections:
 
     Attributes:
         boxes: [n, 4] x1, y1, x2, y2 in pixels, half-open, clipped to the image.
-        scores: [n].
+        scores: [n] raw, as the filters and springs give them.
+        probabilities: [n] the chance that each is right. NaN where its model is not calibrated.
         labels: [n] the class of each.
         parts: [n, parts, 4] the unclipped boxes of the parts below the root, coarse to fine.
             Where models with different numbers of parts ran together, the rest is NaN.
@@ -24,11 +25,11 @@ class Detections:
         work: The HOG cells that entered a product with a full filter, padding included.
         lookups: The cells whose product with a filter was looked up instead.
         pca_products: The cells that entered a product with a filter in the PCA's subspace.
-        probabilities: [n] the chance that each is right. NaN where its model is not calibrated.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
+    probabilities: np.ndarray
     labels: np.ndarray
     parts: np.ndarray
     components: np.ndarray
@@ -36,11 +37,6 @@ class Detections:
     work: int
     lookups: int = 0
     pca_products: int = 0
-    probabilities: np.ndarray = dataclasses.field(default=None)  # type: ignore[assignment]
-
-    def __post_init__(self) -> None:
-        if self.probabilities is None:
-            object.__setattr__(self, "probabilities", np.full(len(self), np.nan, np.float32))
 
     def __len__(self) -> int:
         return len(self.scores)

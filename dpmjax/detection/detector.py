@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Unpack
+from typing import TypeVar, Unpack
 
 import chex
 import jax
@@ -18,20 +18,23 @@ from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.hierarchy_search import HierarchySearch
 from dpmjax.detection.layout import lay_out
 from dpmjax.detection.model_search import ModelSearch, Piece
-from dpmjax.detection.scan import scan
+from dpmjax.detection.scan import batch_size, scan
 from dpmjax.detection.settings import Options, Settings, settings_for
 from dpmjax.detection.star_search import StarSearch
 from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS
-from dpmjax.features.plan import Plan
+from dpmjax.features.plan import Plan, has_finer
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.hosts import on_all_hosts
 from dpmjax.io.images import as_rgb
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
 
+Item = TypeVar("Item")
+
+_BATCHED_PIXELS = 500_000  # A larger photo fills an accelerator by itself.
 # What each search's `finish` returns.
-_Outcomes = dict[ModelSearch, tuple[Detections, bool]]
+_Outcomes = dict[ModelSearch, tuple[list[Detections], bool]]
 
 
 def detect(model: Model | Sequence[Model], image: Array, **options: Unpack[Options]) -> Detections:
@@ -44,7 +47,14 @@ def detect_many(
 ) -> Iterator[Detections]:
     """Is `detect` for each of `images`, which may differ in size. Results come in order."""
     # Images wait their turn as copies, since a video reader may refill one array for every frame.
-    return on_all_hosts(Detector(model, **options), map(np.array, images))
+    batches = on_all_hosts(Detector(model, **options).many, in_batches(map(np.array, images)))
+    return (merge(by_model) for batch in batches for by_model in batch)
+
+
+def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Cuts images, or what stands for them, into the lists that suit `Detector.many`."""
+    waiting, size = iter(items), batch_size()
+    return iter(lambda: list(itertools.islice(waiting, size)), [])
 
 
 def detect_in_pyramid(
@@ -81,15 +91,15 @@ def detect_in_pyramid(
         search = search_for(model, dataclasses.replace(settings, cell_range=cell_range))
         heights = np.outer([each.shape[0] for each in model.geometries], levels.cell_size)
         numbers = [set(levels.number[(least <= row) & (row <= most)].tolist()) for row in heights]
-        if (levels.finer < 0).all() and model.geometries[0].depth > 1:
-            raise InputError("parts need a level an octave finer, and the pyramid has no such pair")
+        if not has_finer(levels, depth := model.geometries[0].depth).any():
+            raise InputError(f"the {model.label} model needs {depth} levels an octave apart")
         places = search.target.places(levels, numbers, 0)
 
         def attempt(searches: list[ModelSearch], number: int) -> _Outcomes:
-            found = search.second_visit([search.visit(piece, places, number)])(piece.pyramid, 0)
-            return {search: search.finish(shape, [levels], [found])}
+            found = search.second_visit([search.visit(piece, places, number)], 1)(piece.pyramid, 0)
+            return {search: search.finish(shape, [levels], [found], 1)}
 
-        return _until_complete([search], attempt)[search]
+        return _until_complete([search], attempt)[search][0]
 
     return merge(list(map(run, _listed(model))))
 
@@ -122,17 +132,34 @@ class Detector:
 
     def by_model(self, image: Array) -> list[Detections]:
         """Returns each model's detections."""
-        pixels = as_rgb(image)
-        found: dict[ModelSearch, Detections] = {}
+        return self.many([image])[0]
+
+    def many(self, images: Sequence[Array]) -> list[list[Detections]]:
+        """Is `by_model` for each image. Those that are small and of one size go as one batch."""
+        pixels = list(map(as_rgb, images))
+        alike = len({each.shape for each in pixels}) == 1 and pixels[0].size <= 3 * _BATCHED_PIXELS
+        # Only whole batches are formed, since each size of batch compiles its own programs.
+        batches = [pixels] if alike and len(pixels) == batch_size() else [[e] for e in pixels]
+        return [by_model for batch in batches for by_model in self._batch(batch)]
+
+    def _batch(self, images: list[np.ndarray]) -> list[list[Detections]]:
+        found: dict[ModelSearch, list[Detections]] = {}
         for (_, extra_octave), searches in self._groups.items():
-            found |= _until_complete(searches, partial(_search_together, pixels, extra_octave))
-        return [found[search] for search in self._searches]
+            found |= _until_complete(searches, partial(_search_together, images, extra_octave))
+        return [[found[search][photo] for search in self._searches] for photo in range(len(images))]
+
+    def check_size(self, image: np.ndarray) -> np.ndarray:
+        """Returns the image unless it is too large once enlarged, so that no batch fails for it."""
+        self.pyramid_plans(image.shape)
+        return image
 
     def pyramid_plans(self, image_shape: tuple[int, ...]) -> list[list[Plan]]:
         """Returns the pieces of each pyramid that is built for an image of some shape."""
         shape = image_shape[0], image_shape[1]
         return [
-            lay_out(shape, tuple(search.target for search in searches), extra_octave)[0]
+            lay_out(shape, tuple(search.target for search in searches), extra_octave, "packed", 1)[
+                0
+            ]
             for (_, extra_octave), searches in self._groups.items()
         ]
 
@@ -182,41 +209,48 @@ def _prepared(snapshot: _Snapshot, settings: Settings) -> ModelSearch:
 
 def _until_complete(
     searches: list[ModelSearch], run: Callable[[list[ModelSearch], int], _Outcomes]
-) -> dict[ModelSearch, Detections]:
+) -> dict[ModelSearch, list[Detections]]:
     """Calls `run(searches, attempt)` for those that are not yet complete."""
-    found: dict[ModelSearch, Detections] = {}
+    found: dict[ModelSearch, list[Detections]] = {}
     attempts = itertools.count()
     while searches:
         outcomes = run(searches, next(attempts))
         for search, (detections, _) in outcomes.items():
-            # Of an earlier, incomplete attempt only the work remains.
-            earlier = [found[search][:0]] if search in found else []
-            found[search] = merge([*earlier, detections])
+            if search in found:
+                # Of an earlier, incomplete attempt only the work remains.
+                pairs = zip(found[search], detections, strict=True)
+                detections = [merge([earlier[:0], new]) for earlier, new in pairs]
+            found[search] = detections
         searches = [search for search in searches if not outcomes[search][1]]
     return found
 
 
 def _search_together(
-    image: np.ndarray, extra_octave: bool, searches: list[ModelSearch], attempt: int
+    images: list[np.ndarray], extra_octave: bool, searches: list[ModelSearch], attempt: int
 ) -> _Outcomes:
     """Runs searches on one pyramid."""
     targets = tuple(search.target for search in searches)
-    plans, places = lay_out((image.shape[0], image.shape[1]), targets, extra_octave)
+    shape, batch = (images[0].shape[0], images[0].shape[1]), len(images)
+    plans, places = lay_out(shape, targets, extra_octave, "packed", batch)
 
     def visit(pyramid: Pyramid, index: int) -> list:
-        piece = Piece(pyramid, {})
+        piece = Piece(pyramid, {}, batch)
         pairs = zip(searches, places[index], strict=True)
         return [search.visit(piece, own, attempt) for search, own in pairs]
 
     def revisit(found: list[list]) -> Callable[[Pyramid, int], list]:
         visits = [
-            each.second_visit([piece[i] for piece in found]) for i, each in enumerate(searches)
+            each.second_visit([piece[i] for piece in found], batch)
+            for i, each in enumerate(searches)
         ]
         return lambda pyramid, index: [second(pyramid, index) for second in visits]
 
-    found = scan(image, plans, visit, revisit if any(each.revisits for each in searches) else None)
+    stacked = np.concatenate(images) if batch > 1 else images[0]
+    found = scan(
+        stacked, plans, visit, revisit if any(each.revisits for each in searches) else None
+    )
     tables = [plan.levels for plan in plans]
     return {
-        search: search.finish(image.shape, tables, [piece[i] for piece in found])
+        search: search.finish(shape, tables, [piece[i] for piece in found], batch)
         for i, search in enumerate(searches)
     }

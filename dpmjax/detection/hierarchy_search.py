@@ -102,17 +102,26 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
         """See `ModelSearch`."""
         return self.settings.method == "cf-exact"
 
-    def second_visit(self, found: list[list[Searched]]) -> Callable[[Pyramid, int], list[Searched]]:
-        """Places exactly the parts of the k best hypotheses in the whole photo."""
+    def second_visit(
+        self, found: list[list[Searched]], batch: int
+    ) -> Callable[[Pyramid, int], list[Searched]]:
+        """Places exactly the parts of the k best hypotheses in each whole photo."""
         if not self.revisits:
-            return super().second_visit(found)
-        scores = np.sort(np.concatenate([each.scores for piece in found for each, _ in piece]))
-        floor = scores[-min(self.settings.top_k or _RESCORED_BY_DEFAULT, len(scores))]
+            return super().second_visit(found, batch)
+        scores, levels = (
+            np.concatenate([getattr(each, name) for piece in found for each, _ in piece])
+            for name in ("scores", "levels")
+        )
+        most = self.settings.top_k or _RESCORED_BY_DEFAULT
+        best = (np.sort(scores[levels % batch == photo])[-most:] for photo in range(batch))
+        floors = np.array([each.min(initial=np.inf) for each in best])
+
+        def rescore(pyramid: Pyramid, view: int, each: Hypotheses[np.ndarray]) -> Searched:
+            chosen = (each.scores >= floors[each.levels % batch]) & (each.scores > -np.inf)
+            return Searched(self.rescored(pyramid, view, each, chosen))
+
         return lambda pyramid, index: [
-            Searched(
-                self.rescored(pyramid, view, each, (each.scores >= floor) & (each.scores > -np.inf))
-            )
-            for view, (each, _) in enumerate(found[index])
+            rescore(pyramid, view, each) for view, (each, _) in enumerate(found[index])
         ]
 
     def rescored(
@@ -150,7 +159,7 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
             return Searched(_to_host(_search_cf(*scene, stages)))
         found, looked_up = _search_cf_bounds(
             *scene, self._tables.here()[view], piece.encoded(self._encoding),
-            np.float32(settings.error_probability), np.float32(settings.threshold), stages,
+            float(settings.error_probability), float(settings.threshold), stages,
         )  # fmt: skip
         return Searched(_to_host(found), int(looked_up))
 

@@ -30,10 +30,11 @@ _quantise = compiled(quantise_pyramid)
 
 
 class Piece(NamedTuple):
-    """A piece of a pyramid, and the encodings of it that models share."""
+    """A piece of the pyramid of `batch` photos, and the encodings of it that models share."""
 
     pyramid: Pyramid
     encodings: dict[Hashable, Any]
+    batch: int = 1
 
     def encoded(self, encoding: Encoding) -> Any:
         """Given a key and a function of the pyramid, returns its value, computed once for a key."""
@@ -108,7 +109,7 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         """Whether it needs every piece again, once it has seen them all."""
         return False
 
-    def second_visit(self, found: list[Result]) -> Callable[[Pyramid, int], Result]:
+    def second_visit(self, found: list[Result], batch: int) -> Callable[[Pyramid, int], Result]:
         """Returns what to do with each piece then."""
         return lambda _, index: found[index]
 
@@ -137,30 +138,40 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         return np.asarray(boxes)
 
     def finish(
-        self, image_shape: tuple[int, ...], tables: list[Levels], found: list[Result]
-    ) -> tuple[Detections, bool]:
-        """Returns the detections, and whether they are complete. If not, visit again."""
-        model, top_k = self.model, self.settings.top_k
+        self, image_shape: tuple[int, ...], tables: list[Levels], found: list[Result], batch: int
+    ) -> tuple[list[Detections], bool]:
+        """Returns each photo's detections, and whether all are complete. If not, visit again."""
         hits = Hits.joined([self._no_hits, *map(self.hits, tables, found)])
+        floor, work = self._floor(found), {n: v // batch for n, v in self._work(found).items()}
+        stopped = floor > np.float32(self.settings.threshold)
+        by_photo = [hits[hits.levels % batch == i] for i in range(batch)] if batch > 1 else [hits]
+        detections = [
+            self._detections(each, image_shape, floor if stopped else None, work)
+            for each in by_photo
+        ]
+        return detections, not stopped or all(len(e) == self.settings.top_k for e in detections)
+
+    def _detections(
+        self, hits: Hits, image_shape: tuple[int, ...], floor: float | None, work: dict[str, Any]
+    ) -> Detections:
         boxes, reported = self.refined_boxes(hits, image_shape), hits.scores > self._threshold
         # Suppression goes best first, so it is right down to where some piece stopped looking.
-        if stopped := (floor := self._floor(found)) > np.float32(self.settings.threshold):
+        if floor is not None:
             reported &= lowest_voter(hits.scores, self._voting) > floor
         rows = np.flatnonzero(reported)
-        kept = rows[survivors(boxes[rows], hits.scores[rows], self.OVERLAP)[:top_k]]
+        kept = rows[survivors(boxes[rows], hits.scores[rows], self.OVERLAP)[: self.settings.top_k]]
         boxes = voted_boxes(boxes, hits.scores, kept, self._voting) if self._voting else boxes[kept]
         hits = hits[kept]
-        detections = Detections(
+        return Detections(
             boxes=boxes,
             scores=hits.scores,
-            labels=np.full(len(hits), model.label),
+            labels=np.full(len(hits), self.model.label),
             parts=hits.filters[:, 1:],
             components=self.components_of(hits.views),
             partial_scores=hits.partial_scores,
-            probabilities=probabilities(model, hits.scores),
-            **self._work(found),
+            probabilities=probabilities(self.model, hits.scores),
+            **work,
         )
-        return detections, not stopped or len(kept) == top_k
 
     def components_of(self, views: np.ndarray) -> np.ndarray:
         """Returns the number of the component that each view shows."""

@@ -3,7 +3,7 @@
 A root and its parts are whole octaves apart, so levels whose numbers are equal modulo the levels
 per octave need no others. On a CPU one such chain, or a few small ones, is a piece: it fits
 the cache, it bounds memory, and one core takes it from pixels to hypotheses. An accelerator gets
-all levels at once.
+all levels at once, of several photos if they have one size.
 """
 
 import collections
@@ -28,8 +28,14 @@ Split = Literal["chains", "packed", "whole"]
 _MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
 _MOST_LEVELS = 24
 _ACCELERATOR_LANES = 32
+_ACCELERATOR_BATCH = 8
 _HELD_BYTES = 1536 * 2**20
 _fill_buffers = compiled(fill_buffers, donate_argnames="buffers")
+
+
+def batch_size() -> int:
+    """Returns how many photos of one size are best searched as one pyramid."""
+    return 1 if on_cpu() else _ACCELERATOR_BATCH
 
 
 def plan_pieces(
@@ -39,6 +45,7 @@ def plan_pieces(
     *,
     extra_octave: bool = False,
     split: Split = "packed",
+    batch: int = 1,
 ) -> list[Plan]:
     """Splits levels into plans that share one bucket.
 
@@ -49,14 +56,15 @@ def plan_pieces(
         extra_octave: See `plan_pyramid`.
         split: "chains" makes a plan of each chain, "packed" joins those that fit the bucket
             together, and "whole" makes a single plan, as any choice does on an accelerator.
+        batch: See `plan_pyramid`.
     """
     chains = collections.defaultdict(list)
     for number in sorted(levels):
         chains[0 if split == "whole" or not on_cpu() else number % per_octave].append(number)
-    lanes = 1 if on_cpu() else _ACCELERATOR_LANES
+    lanes = 1 if on_cpu() else _ACCELERATOR_LANES * batch
 
     def plan(numbers: list[int], **bucket: int) -> Plan:
-        options = {"extra_octave": extra_octave, "lanes": lanes, **bucket}
+        options = {"extra_octave": extra_octave, "lanes": lanes, "batch": batch, **bucket}
         return plan_pyramid(photo_shape, tuple(sorted(numbers)), per_octave, **options)
 
     plans = [plan(chain) for chain in chains.values()]
@@ -92,7 +100,7 @@ def scan(
     """Calls `visit(pyramid, index)` for each plan, and returns the results.
 
     Args:
-        image: [height, width, 3] uint8.
+        image: [batch * height, width, 3] uint8.
         plans: From `plan_pieces`.
         visit: Returns what it finds in a piece, as finished arrays. It may not keep the pyramid.
         revisit: If given, turns the results of all pieces into a second visitor, whose results
@@ -125,11 +133,9 @@ def scan(
             spares.give(cells.shape, cells)
         return result
 
-    # A lone piece stays on its caller's device, which has compiled for it before.
-    each: Callable = in_parallel if len(plans) > 1 else map
-    results = list(each(partial(run, visit), range(len(plans))))
+    results = list(in_parallel(partial(run, visit), range(len(plans))))
     if revisit is not None:
-        results = list(each(partial(run, revisit(results)), range(len(plans))))
+        results = list(in_parallel(partial(run, revisit(results)), range(len(plans))))
     for cells in held.values():
         spares.give(cells.shape, cells)
     spares.trim()

@@ -114,7 +114,7 @@ class StarSearch(ModelSearch[Star, Harvest]):
         if self._encoding:
             arguments["cells"] = piece.encoded(self._encoding)
         if "best" in arguments and (top_k := self.settings.top_k):
-            best = (1 + _PLACEMENTS_PER_OBJECT * (top_k - 1)) * 8**attempt
+            best = (1 + _PLACEMENTS_PER_OBJECT * (top_k - 1)) * 8**attempt * piece.batch
             arguments["best"] = np.int32(min(best, 2**30))
         key = maps, pyramid.lanes, bank.anchors.shape, len(bank.block_offsets), places.structure
         memory = spares.take(
@@ -145,7 +145,8 @@ class StarSearch(ModelSearch[Star, Harvest]):
             corners = corners[wanted.fits(boxes)]
             roots.append(np.column_stack([np.tile([view, level], (len(corners), 1)), corners]))
         table = np.concatenate(roots, dtype=np.int32)
-        placed = rescored(self._weights.here()[0], pyramid, places, *table[:, :2].T, table[:, 2:])
+        views, levels, corners = table[:, 0], table[:, 1], table[:, 2:]
+        placed = rescored(self._weights.here()[0], pyramid, places, views, levels, corners)
         hits = self._hits(plan.levels, placed)
         return hits[hits.scores > -np.inf]
 

@@ -1,13 +1,14 @@
 """Runs models over a data set and reports how well they do."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from dpmjax.detection.detections import Detections
-from dpmjax.detection.detector import Detector
+from dpmjax.detection.detector import Detector, in_batches
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, match
@@ -137,9 +138,10 @@ def whole_curve_detector(model: Model | Sequence[Model], **options: Unpack[Optio
 def detect_in_photos(detector: Detector, data: Dataset) -> list[list[Detections]]:
     """Returns the detections of each model in each photo, indexed [model][photo]."""
 
-    def run(photo: Photo) -> list[Detections]:
+    def read(photo: Photo) -> np.ndarray:
         with naming(photo.path):
-            return detector.by_model(photo.read())
+            return detector.check_size(photo.read())
 
-    found = progress(on_all_hosts(run, data.photos), "detecting", len(data))
+    batches = on_all_hosts(lambda b: detector.many(list(map(read, b))), in_batches(data.photos))
+    found = progress(itertools.chain.from_iterable(batches), "detecting", len(data))
     return [list(column) for column in zip(*found, strict=True)]

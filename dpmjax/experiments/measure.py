@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -36,12 +37,13 @@ def accuracy_and_cost(
 
 def pyramid_milliseconds(detector: Detector, data: Dataset) -> float:
     """Returns the share of a detector's time that any method spends on the pyramid."""
+    return milliseconds(partial(build_pyramids, detector), data)
 
-    def build(image: np.ndarray) -> None:
-        for plans in detector.pyramid_plans(image.shape):
-            scan(image, plans, lambda pyramid, _: jax.block_until_ready(pyramid.cells).size)
 
-    return milliseconds(build, data)
+def build_pyramids(detector: Detector, image: np.ndarray) -> None:
+    """Does only the part of a detector's work that comes before any search."""
+    for plans in detector.pyramid_plans(image.shape):
+        scan(image, plans, lambda pyramid, _: jax.block_until_ready(pyramid.cells).size)
 
 
 def dense_work(model: Hierarchy, data: Dataset) -> float:

@@ -74,7 +74,12 @@ class Study:
         self.given = given = command.flags
         self._folder = Path(given.workdir) / ("quick" if given.quick else "")
         check_folder(self._folder)
-        self._config = dataclasses.replace(given.config, **(_QUICK_CONFIG if given.quick else {}))
+        if given.config.family != "hierarchy":
+            raise InputError("this experiment needs a hierarchy, so config.family must be that")
+        # The paper has no box regression.
+        self._config = dataclasses.replace(
+            given.config, box_regression=False, **(_QUICK_CONFIG if given.quick else {})
+        )
         self._models = {class_name(each.label): each for each in map(_load_hierarchy, given.model)}
         test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS)
         named = [label for label in test.labels if label] or ["object"]
@@ -117,7 +122,7 @@ class Study:
 def _load_hierarchy(source: str) -> Hierarchy:
     if not isinstance(model := load_model(source), Hierarchy):
         raise InputError(f"{source}: it is a star model, and this experiment needs a hierarchy")
-    return model
+    return dataclasses.replace(model, regression=None, voting=0.0)
 
 
 def launch(

@@ -7,6 +7,7 @@ levels use an enlarged photo. A level does not depend on which others are planne
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -57,7 +58,7 @@ class Images(NamedTuple):
     Attributes:
         shape: [entries, 2] height and width.
         offset: [entries] where each starts in the buffer of pixels.
-        source: [entries] the entry that it halves, or -1 if it comes from the photo.
+        source: [entries] the entry that it halves, or -1 - n if it comes from photo n of the batch.
     """
 
     shape: Array
@@ -133,6 +134,7 @@ def plan_pyramid(
     extra_octave: bool = False,
     min_bucket: int = _SMALLEST_BUCKET,
     lanes: int = 1,
+    batch: int = 1,
 ) -> Plan:
     """Plans the given levels of a photo's pyramid in the smallest bucket that holds them.
 
@@ -143,25 +145,28 @@ def plan_pyramid(
         extra_octave: Whether 2-pixel cells give one more octave before the photo is enlarged.
         min_bucket: The smallest bucket to use.
         lanes: See `Plan`.
+        batch: How many photos of this shape to plan for, packed one under the other. Entry e of the
+            table of levels is of photo e % batch, and searches need not know that.
     """
     cell_sizes = (2, 4, 8) if extra_octave else (4, 8)
-    # An image is named (halvings, step): the photo scaled by 2^-(halvings + step / per octave).
+    # An image is named (halvings, step, photo), and scaled by 2^-(halvings + step / per octave).
     level_names, level_cells = [], []
-    for number in levels:
+    keys = list(itertools.product(levels, range(batch)))
+    for number, photo in keys:
         octave, step = divmod(number, levels_per_octave)
         smaller_cells = min(max(-octave, 0), len(cell_sizes) - 1)
-        level_names.append((octave + smaller_cells, step))
+        level_names.append((octave + smaller_cells, step, photo))
         level_cells.append(CELL_SIZE >> smaller_cells)
-    ancestors = {(fewer, step) for halvings, step in level_names for fewer in range(halvings)}
+    ancestors = {(fewer, *rest) for halvings, *rest in level_names for fewer in range(halvings)}
     names = sorted({*level_names, *ancestors})
-    shapes = [_image_shape(photo_shape, *name, levels_per_octave) for name in names]
+    shapes = [_image_shape(photo_shape, n, step, levels_per_octave) for n, step, _ in names]
     check_size(photo_shape)
     check_size(
         max(shapes, default=photo_shape), " once enlarged to find small objects (raise min_size)"
     )
 
     brick_grids = [(ceil_div(h, BRICK[0]), ceil_div(w, BRICK[1])) for h, w in shapes]
-    depths = [max(halvings, 0) for halvings, _ in names]
+    depths = [max(halvings, 0) for halvings, *_ in names]
     first_bricks = _starts(list(map(math.prod, brick_grids)), depths, BRICKS_PER_CHUNK * lanes)
     offsets = MARGIN + np.cumsum([0] + [3 * h * row_stride(w) for h, w in shapes])
 
@@ -177,7 +182,7 @@ def plan_pyramid(
     first_rows = np.cumsum([0, *map(math.prod, strip_grids)])
 
     needed = Capacity(
-        3 * math.prod(photo_shape) + MARGIN,
+        3 * batch * math.prod(photo_shape) + MARGIN,
         int(offsets[-1]) + MARGIN,
         first_rows[-1] + STRIP_ROWS_PER_CHUNK * lanes,
     )
@@ -186,7 +191,7 @@ def plan_pyramid(
         bucket = _next_bucket(bucket)
 
     entries = _SMALLEST_TABLE
-    while entries < max(len(names), len(levels)):
+    while entries < max(len(names), len(keys)):
         entries *= 2
 
     def table(values: Sequence | np.ndarray, fill: int = 0, dtype: type = np.int32) -> np.ndarray:
@@ -197,23 +202,25 @@ def plan_pyramid(
     def pairs(values: Sequence[tuple[int, ...]]) -> np.ndarray:
         return np.array([*values, *[(0, 0)] * (entries - len(values))], np.int32)
 
-    cell_pixels = [CELL_SIZE * 2 ** (number / levels_per_octave) for number in levels]
+    cell_pixels = [CELL_SIZE * 2 ** (number / levels_per_octave) for number, _ in keys]
     never = np.iinfo(np.int32).max
-    finer = [k - levels_per_octave for k in levels]
+    finer = [(number - levels_per_octave, photo) for number, photo in keys]
     return Plan(
         photo_shape=np.array(photo_shape, np.int32),
         images=Images(
             shape=pairs(shapes),
             offset=table(offsets[:-1]),
-            source=table([names.index((n - 1, step)) if n > 0 else -1 for n, step in names]),
+            source=table(
+                [names.index((n - 1, step, i)) if n > 0 else -1 - i for n, step, i in names]
+            ),
         ),
         bricks=Tiling(table(first_bricks[:-1], never), pairs(brick_grids)),
         brick_passes=np.array(first_bricks, np.int32)[[0, depths.count(0), -1]],
         levels=Levels(
-            number=table(levels),
+            number=table([number for number, _ in keys]),
             grid=pairs(grids),
             cell_size=table(cell_pixels, 0, np.float32),
-            finer=table([levels.index(k) if k in levels else -1 for k in finer], -1),
+            finer=table([keys.index(key) if key in keys else -1 for key in finer], -1),
             first_row=table(first_rows[:-1]),
         ),
         level_images=table(level_images),
@@ -223,6 +230,15 @@ def plan_pyramid(
         bucket=bucket,
         lanes=lanes,
     )
+
+
+def has_finer(levels: Levels, depths: int) -> np.ndarray:
+    """Tells which entries [entries] are the coarsest of `depths` levels an octave apart."""
+    finer = np.asarray(levels.finer)
+    finest = np.arange(len(finer))
+    for _ in range(1, depths):
+        finest = np.where(finest >= 0, finer[finest], -1)
+    return finest >= 0
 
 
 def check_size(shape: tuple[int, int], when: str = "") -> None:

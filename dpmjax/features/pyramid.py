@@ -48,7 +48,7 @@ class Pyramid:
     The outermost cells, and all beyond them, read as `OUTSIDE_CELL`: padding takes no memory.
 
     Attributes:
-        cells: [capacity, 32]. The last is `OUTSIDE_CELL`.
+        cells: [capacity, channels]. The last is that outside cell.
         levels: The table of levels.
         lanes: A factor on the chunk sizes of the searches that run on it.
     """
@@ -123,7 +123,7 @@ def hog_pyramid(
 
 
 def pyramid_from_levels(
-    levels: Mapping[int, Array], *, levels_per_octave: int = 10, outside: Array = OUTSIDE_CELL
+    levels: Mapping[int, Array], *, levels_per_octave: int = 10, outside: Array | None = None
 ) -> Pyramid:
     """Makes a pyramid of your own features. Differentiable in them.
 
@@ -131,9 +131,13 @@ def pyramid_from_levels(
         levels: Features [rows, columns, channels] by level number k, whose cells have
             8 * 2^(k / levels_per_octave) pixels. Like `hog`'s, they start one cell into the image.
         levels_per_octave: How much the number grows as the cells double.
-        outside: [channels] the features of every cell beyond a level.
+        outside: [channels] the features of every cell beyond a level. By default HOG's if there
+            are 32 channels, and else zeros.
     """
     numbers = sorted(levels)
+    if outside is None:
+        channels = levels[numbers[0]].shape[-1]
+        outside = OUTSIDE_CELL if channels == CHANNELS else np.zeros(channels, np.float32)
     chex.assert_shape(list(levels.values()), (None, None, len(outside)))
     xp = levels[numbers[0]].__array_namespace__()
     ribbons = []

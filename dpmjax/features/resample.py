@@ -23,7 +23,8 @@ def resample(photo: jax.Array, plan: Plan, segments: jax.Array) -> jax.Array:
         image, brick, exists = plan.bricks.locate(first + jnp.arange(chunk))
         shape = images.shape[image]
         if from_photo:
-            source, offset = photo, jnp.zeros_like(image)
+            number = jnp.maximum(-1 - images.source[image], 0)
+            source, offset = photo, 3 * number * plan.photo_shape[0] * plan.photo_shape[1]
             source_shape = jnp.broadcast_to(plan.photo_shape, shape.shape)
             stride = source_shape[:, 1]
         else:

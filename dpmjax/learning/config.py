@@ -42,8 +42,8 @@ class TrainConfig:
         mining_steps: The most times that a round mines and solves.
         mining_batch: How many new negatives end a step of mining.
         mining_scales: How many scales of each octave one visit to a photo searches.
-        negatives_per_photo: The most negatives that one visit takes. By default 8, or more where
-            the photos are too few to fill a batch.
+        negatives_per_photo: The most negatives that one visit takes. By default 8, or 24 for a
+            star, or more where the photos are too few to fill a batch.
         cache_size: The most negatives held.
         memory_gb: The memory that the whole process may take. It bounds the cache of examples.
         holdout: The share of photos set aside for calibration, where they hold enough boxes.
@@ -53,7 +53,6 @@ class TrainConfig:
         family: "hierarchy" or "star". A star has no use for `depth`, `window` and `links`.
         parts: The number of parts in each component of a star.
         root_rounds: The rounds of latent updates before a star gets its parts.
-        jitter: How many turned and stretched copies of each positive to add.
         mining_laps: The most passes over the photos that a round before the last mines.
         box_regression: Whether the model refines its boxes, from its parts and by voting.
     """
@@ -93,8 +92,7 @@ class TrainConfig:
 
     family: str = "hierarchy"
     parts: int = 8
-    root_rounds: int = 2
-    jitter: int = 0
+    root_rounds: int = 1
     mining_laps: float | None = None
     box_regression: bool = True
 
@@ -167,5 +165,4 @@ _RANGES = {
     "parts": (1, MAX_PARTS),
     "root_rounds": (0, 1000),
     "mining_laps": (0.01, 1000),
-    "jitter": (0, 16),
 }

@@ -11,6 +11,7 @@ from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.recipes import RECIPES, Recipe
 from dpmjax.learning.vectors import Example, Layout
 from dpmjax.models.families import AnyGeometry
 from dpmjax.models.hierarchy import MAX_FILTER_CELLS
@@ -18,7 +19,6 @@ from dpmjax.models.star import MAX_ROOT_SIDE
 
 MIN_ROOT_SIDE = 3
 USUAL_ENLARGEMENT = 2
-_BOXES_PER_COMPONENT = 80
 _CONTEXT_CELLS = 2  # HOG drops one ring of cells, and normalises with it.
 
 
@@ -34,8 +34,8 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     """Shares boxes [n, 4] equally between components by aspect ratio, and shapes each root."""
     widths, heights = np.maximum(boxes[:, 2:] - boxes[:, :2], 1).T
     enlargement = config.max_enlargement or USUAL_ENLARGEMENT
-    aspects = np.log(heights / widths)
-    count = min(config.components or _component_count(aspects, config.family), len(boxes))
+    recipe, aspects = RECIPES[config.family], np.log(heights / widths)
+    count = min(config.components or _component_count(aspects, recipe), len(boxes))
     groups = np.argsort(np.argsort(aspects, kind="stable")) * count // len(boxes)
     # The side in pixels of the smallest root cell that the allowed enlargement gives.
     cell = config.geometry((1, 1)).native_height / enlargement
@@ -44,7 +44,7 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
         if config.root_rows and config.root_columns:
             return config.root_rows, config.root_columns
         small_area = np.percentile((widths * heights)[members], 12)
-        cells = min(small_area / cell**2, config.max_root_cells or math.inf)
+        cells = min(small_area / cell**2, config.max_root_cells or recipe.max_root_cells)
         rows, columns = _root_shape(math.exp(np.median(aspects[members])), cells)
         longest = MAX_ROOT_SIDE if config.family == "star" else MAX_FILTER_CELLS
         return min(rows, longest), min(columns, longest)
@@ -103,11 +103,11 @@ def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.nda
     return np.where(facing[:, None] < 0, mirrored, features)
 
 
-def _component_count(aspects: np.ndarray, family: str) -> int:
+def _component_count(aspects: np.ndarray, recipe: Recipe) -> int:
     """Uses more components where one aspect ratio would fit too many boxes badly."""
     if np.subtract(*np.percentile(aspects, [90, 10])) <= math.log(2):
         return 1
-    return int(np.clip(len(aspects) // _BOXES_PER_COMPONENT, 1, 3 if family == "star" else 2))
+    return int(np.clip(len(aspects) // recipe.boxes_per_component, 1, recipe.most_components))
 
 
 def _root_shape(aspect: float, cells: float) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -21,38 +21,6 @@ Result = TypeVar("Result")
 
 _SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 _CONTEXT_CELLS = 3  # Root cells around the box: for moving, and for HOG's dropped border.
-_MOST_DEGREES = 10.0
-_MOST_STRETCH = 1.15
-
-
-class Jitter(NamedTuple):
-    """A distortion about a box's centre: a turn in radians, then a factor on its aspect ratio."""
-
-    angle: float
-    stretch: float
-
-    @staticmethod
-    def drawn(random: np.random.Generator, copies: int) -> list["Jitter"]:
-        """Returns distortions whose angles cover the range evenly."""
-        turns = (np.arange(copies) + random.random(copies)) / copies * 2 - 1
-        stretches = _MOST_STRETCH ** random.uniform(-1, 1, copies)
-        return list(map(Jitter, turns * math.radians(_MOST_DEGREES), stretches))
-
-    def applied(self, image: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the distorted image, of the same size, and its box."""
-        centre, scales = (box[:2] + box[2:]) / 2, self.stretch ** np.array([0.5, -0.5])
-        cos, sin = math.cos(self.angle), math.sin(self.angle)
-        inverse = np.array([[cos, sin], [-sin, cos]]) / scales
-        # Repeating the border keeps the corners free of false edges.
-        margin = max(image.shape[:2]) // 4
-        padded = Image.fromarray(np.pad(image, [(margin, margin)] * 2 + [(0, 0)], "edge"))
-        affine = np.column_stack([inverse, centre + margin - inverse @ centre]).ravel().tolist()
-        moved = padded.transform(
-            image.shape[1::-1], Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR
-        )
-        half = (box[2:] - box[:2]) / 2 * scales
-        box = clip_boxes(np.concatenate([centre - half, centre + half]), image.shape)
-        return np.asarray(moved), np.asarray(box)
 
 
 def search_box(
@@ -61,7 +29,6 @@ def search_box(
     box: np.ndarray,
     overlap: float,
     use: Callable[[Pyramid, Hits], Result],
-    jitter: Jitter | None = None,
 ) -> Result | None:
     """Searches every view, scale and position near `box`, on a crop around it.
 
@@ -82,23 +49,21 @@ def search_box(
     x1, y1, x2, y2 = np.round(region).astype(int)
     shrink, origin = 2**halvings, np.array([x1, y1, x1, y1])
     crop = np.asarray(Image.fromarray(image[y1:y2, x1:x2]).reduce(shrink))
-    inner = (box - origin) / shrink
-    if jitter:
-        crop, inner = jitter.applied(crop, inner)
 
     def in_image(boxes: np.ndarray) -> np.ndarray:
         return boxes * shrink + origin
 
     def fits(boxes: np.ndarray) -> np.ndarray:
         clipped = np.asarray(clip_boxes(in_image(boxes), image.shape))
-        return iou(clipped, in_image(inner)[None])[:, 0] >= overlap
+        return iou(clipped, box[None])[:, 0] >= overlap
 
     shift = halvings * per_octave
     shape = crop.shape[0], crop.shape[1]
     [plan] = plan_pieces(shape, {k - shift for k in levels}, per_octave, split="whole")
     # The levels keep the numbers that they have in the photo, on which a star's bias depends.
     plan = dataclasses.replace(plan, levels=plan.levels._replace(number=plan.levels.number + shift))
-    wanted = Wanted(candidates, ((inner[1] + inner[3]) / 2, (inner[0] + inner[2]) / 2), fits)
+    x, y = ((box[:2] + box[2:]) / 2 - origin[:2]) / shrink
+    wanted = Wanted(candidates, (y, x), fits)
 
     def visit(pyramid: Pyramid, _: int) -> Result | None:
         hits = search.hits_on(pyramid, plan, wanted).best_first()

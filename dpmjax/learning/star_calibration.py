@@ -13,7 +13,7 @@ from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
 from dpmjax.detection.settings import settings_for
-from dpmjax.detection.star_search import Harvest, StarSearch, project_pyramid, rescored
+from dpmjax.detection.star_search import StarSearch, project_pyramid, rescored
 from dpmjax.errors import InputError
 from dpmjax.features.hog import mirror_cells
 from dpmjax.features.pyramid import Pyramid
@@ -92,7 +92,7 @@ def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple
         def visit(pyramid: Pyramid, index: int) -> Any:
             return search.visit(Piece(pyramid, {}), places[index])
 
-        def revisit(found: list[Harvest]) -> Callable[[Pyramid, int], Any]:
+        def revisit(found: list) -> Callable[[Pyramid, int], Any]:
             hits = Hits.joined(list(map(search.hits, (plan.levels for plan in plans), found)))
             kept = np.zeros(len(hits), bool)
             kept[

@@ -1,7 +1,7 @@
 """Looks over the data before training: what cannot be used, and what the rest calls for."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,10 @@ from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.images import image_shape
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.initialise import MIN_ROOT_SIDE, USUAL_ENLARGEMENT
+from dpmjax.learning.recipes import RECIPES
 from dpmjax.parallel import progress
 
-_USUAL: dict[str, dict[str, Any]] = {
-    "hierarchy": {"mirror": "symmetric", "max_root_cells": 30, "mining_steps": 3},
-    "star": {"mirror": "latent", "max_root_cells": 70, "mining_steps": 8, "mining_laps": 1},
-}
 _OTHER_GB = 2.5
-_USUAL_C = 0.002
 _BOXES_AT_USUAL_C = 2500
 
 
@@ -67,15 +63,18 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
     depth = config.depth or (
         3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
     )
-    usual = _USUAL[config.family]
+    recipe, names = (
+        RECIPES[config.family],
+        ("mirror", "max_root_cells", "mining_steps", "mining_laps"),
+    )
     return dataclasses.replace(
         config,
-        **{name: getattr(config, name) or value for name, value in usual.items()},
+        **{name: getattr(config, name) or getattr(recipe, name) for name in names},
         depth=depth,
         max_enlargement=config.max_enlargement
         or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
         # Beyond a few thousand boxes the loss is a mean, so that it never swamps the regulariser.
-        c=config.c or _USUAL_C * min(_BOXES_AT_USUAL_C / len(boxes), 1),
+        c=config.c or recipe.c * min(_BOXES_AT_USUAL_C / len(boxes), 1),
     )
 
 
@@ -85,20 +84,19 @@ def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, 
     rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // (
         width * np.dtype(np.float16).itemsize
     )
-    boxes = min(boxes, rows // 3 // (1 + config.jitter))
-    positives = boxes * (1 + config.jitter)
+    positives = min(boxes, rows // 3)
     negatives = config.cache_size or min(
-        max(16000, 2 * boxes, config.mining_batch or 0), rows - positives
+        max(16000, 2 * positives, config.mining_batch or 0), rows - positives
     )
     batch = config.mining_batch or min(
-        max(3000, boxes // 2), negatives if config.cache_size else negatives // 3
+        max(3000, positives // 2), negatives if config.cache_size else negatives // 3
     )
     if positives + negatives > rows or batch > negatives:
         raise InputError(
             f"config.memory_gb = {config.memory_gb:g} holds {rows - positives} negatives of this "
             "model: raise it, or lower config.cache_size and config.mining_batch"
         )
-    return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), boxes
+    return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), positives
 
 
 def _described(photo: Photo) -> str:

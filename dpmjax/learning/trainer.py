@@ -29,6 +29,7 @@ from dpmjax.learning import initialise, negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.checkpoint import State
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.recipes import RECIPES
 from dpmjax.learning.solver import solve
 from dpmjax.learning.star_parts import with_parts
 from dpmjax.learning.survey import budgeted, completed
@@ -38,9 +39,6 @@ from dpmjax.models.star import Star, StarGeometry
 from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
-# Negatives are mined above the first score, and dropped under the second. The margin is at -1, and
-# the hinge is rounded. A star's search costs more than a solve, so it pays to look ahead.
-_HARD_AND_EASY = {"hierarchy": (-1.02, -1 - 6 * _SMOOTHING), "star": (-1.1, -1.8)}
 _CONVERGED_GROWTH = 1.05
 _POSITIVE_MASS = 1000
 _LOCKED_SPRING = 1e3
@@ -61,12 +59,11 @@ class Round(NamedTuple):
 
 
 class _Positive(NamedTuple):
-    """A box, or a jittered copy of one, with its slot in the cache and its first component."""
+    """A box, with its slot in the cache and its first component."""
 
     slot: int
     component: int
     box: np.ndarray
-    jitter: positives.Jitter | None = None
 
 
 class Trainer:
@@ -87,7 +84,7 @@ class Trainer:
         self.label, self.notes = class_name(label), []
         labelled = [(photo, box) for photo in data.photos for box in photo.clear_boxes(label)]
         boxes = np.array([box for _, box in labelled])
-        config = completed(config, boxes)
+        config, self._recipe = completed(config, boxes), RECIPES[config.family]
         geometries, groups, self._min_size = initialise.design(boxes, config)
         star = config.family == "star"
         layout: Layout = (StarLayout if star else HierarchyLayout)(
@@ -117,13 +114,7 @@ class Trainer:
         for slot in range(self.usable):
             row = reached[slot * len(reached) // self.usable]
             photo, box = labelled[row]
-            copies = positives.Jitter.drawn(
-                np.random.default_rng([config.seed, row]), config.jitter
-            )
-            self._positives.setdefault(photo, []).extend(
-                _Positive(slot + copy * self.usable, int(groups[row]), box, jitter)
-                for copy, jitter in enumerate([None, *copies])
-            )
+            self._positives.setdefault(photo, []).append(_Positive(slot, int(groups[row]), box))
         if star:
             roots = tuple(config.hierarchy(each.shape, 1) for each in geometries)
             layout = HierarchyLayout(roots, layout.mirror)
@@ -151,7 +142,7 @@ class Trainer:
         """Returns the search that training uses, with the present weights."""
         model = self._model(locked)
         method = "exact" if isinstance(model, Star) else self.config.inference
-        options: Options = {"method": method, "threshold": _HARD_AND_EASY[self.config.family][0]}
+        options: Options = {"method": method, "threshold": self._recipe.hard}
         return search_for(model, settings_for(model, options))
 
     def rounds(self) -> Iterator[Round]:
@@ -160,7 +151,7 @@ class Trainer:
         for number in range(len(self.history), self.last_round + 1):
             if number == 1:
                 # A warped crop is no placement that detection could find, so it is never kept.
-                self._cache.signs[: self._cache.positives] = 0
+                self._cache.signs[: self.usable] = 0
             if number == self._first_with_parts:
                 self._free_parts()
             moved = self._update_positives() if number else self._warp_positives()
@@ -197,7 +188,7 @@ class Trainer:
 
     def _use(self, layout: Layout) -> None:
         """Starts an empty cache for a structure."""
-        slots = self.usable * (1 + self.config.jitter), cast(int, self.config.cache_size)
+        slots = self.usable, cast(int, self.config.cache_size)
         self.layout, self._cache = layout, ExampleCache(*slots, layout.width)
 
     def _use_stars(self, geometries: list[StarGeometry]) -> None:
@@ -228,27 +219,24 @@ class Trainer:
         )
 
     def _for_each_positive(
-        self, what: str, place: Callable[[np.ndarray, _Positive], Example | None]
+        self, what: str, place: Callable[[int, np.ndarray, np.ndarray], Example | None]
     ) -> Iterator[tuple[int, Example]]:
-        """Yields the slot and `place(image, positive)` of each positive that gets an example."""
-        # The roots alone gain too little from jitter to pay for it.
-        copies = len(self.history) >= self._first_with_parts
+        """Yields the slot and `place(first component, image, box)` of each box that gets one."""
 
         def visit(photo: Photo) -> list[tuple[int, Example | None]]:
             with naming(photo.path):
                 image = photo.read()
                 return [
-                    (each.slot, place(image, each._replace(box=clip_boxes(each.box, image.shape))))
-                    for each in self._positives[photo]
-                    if copies or not each.jitter
+                    (slot, place(component, image, np.asarray(clip_boxes(box, image.shape))))
+                    for slot, component, box in self._positives[photo]
                 ]
 
         for results in progress(on_all_hosts(visit, self._positives), what, len(self._positives)):
             yield from ((slot, example) for slot, example in results if example is not None)
 
     def _warp_positives(self) -> int:
-        def place(image: np.ndarray, positive: _Positive) -> Example:
-            return initialise.warped_example(self.layout, positive.component, image, positive.box)
+        def place(component: int, image: np.ndarray, box: np.ndarray) -> Example:
+            return initialise.warped_example(self.layout, component, image, box)
 
         cache = self._cache
         for slot, example in self._for_each_positive("first positives", place):
@@ -266,8 +254,8 @@ class Trainer:
         def best(pyramid: Pyramid, hits: Hits) -> Example:
             return self.layout.examples(pyramid, hits[:1])[0]
 
-        def place(image: np.ndarray, positive: _Positive) -> Example | None:
-            return positives.search_box(search, image, positive.box, overlap, best, positive.jitter)
+        def place(_: int, image: np.ndarray, box: np.ndarray) -> Example | None:
+            return positives.search_box(search, image, box, overlap, best)
 
         placed = self._for_each_positive("latent positives", place)
         moved = sum(self._cache.offer_positive(*each, self.weights) for each in placed)
@@ -285,8 +273,6 @@ class Trainer:
         # With more than the cached negatives can balance, it calls everything an object.
         mass = min(_POSITIVE_MASS, self._batch / 3)
         weight = config.positive_weight or max(mass / self.usable, 2)
-        if len(self.history) >= self._first_with_parts:
-            weight /= 1 + config.jitter
         c, objective = cast(float, config.c), 0.0
         laps = config.mining_laps if len(self.history) < self.last_round else None
         last_visit = self._visits + (laps or math.inf) * len(self._backgrounds)
@@ -295,7 +281,7 @@ class Trainer:
             problem = cache.problem(c * weight, c, floor, _SMOOTHING)
             solution = solve(problem, self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
-            cache.evict(solution.scores, _HARD_AND_EASY[config.family][1], self._batch)
+            cache.evict(solution.scores, self._recipe.easy, self._batch)
             if self._visits >= last_visit or (saw_all and objective < _CONVERGED_GROWTH * before):
                 break
         return objective
@@ -305,7 +291,8 @@ class Trainer:
         known = self._cache.keys()
         total, per_octave = len(self._backgrounds), self.config.levels_per_octave
         scales = min(self.config.mining_scales, per_octave)
-        quota = self.config.negatives_per_photo or min(max(self._batch // total, 8), 250)
+        usual = self._recipe.negatives_per_photo
+        quota = self.config.negatives_per_photo or min(max(self._batch // total, usual), 250)
 
         def visit(number: int) -> list[tuple[NegativeKey, Example]]:
             # Visits go round the photos, and each lap searches other scales.

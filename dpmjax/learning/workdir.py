@@ -27,7 +27,7 @@ _METRICS_FILE = "metrics.json"
 _CURVES_FILE = "curves.png"
 _PICTURE_FILE = "model.png"
 # Defaults that were written out and are now left open, under a setting that came in that release.
-_ONCE_FIXED = {
+_ONCE_FIXED: dict[str, dict[str, Any]] = {
     "memory_gb": {
         "depth": 3,
         "max_enlargement": 2,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpmjax.features.plan import Levels
+from dpmjax.features.plan import Levels, has_finer
 from dpmjax.models.hierarchy import Geometry
 from dpmjax.scoring.tiles import Tiles
 
@@ -62,11 +62,7 @@ def plan_roots(
         around: If given, use only the 3 x 3 places that centre the root nearest this pixel (y, x).
         min_capacity: The capacity is this times a power of two, so that few shapes occur.
     """
-    finer = np.asarray(levels.finer)
-    finest = np.arange(len(finer))
-    for _ in range(1, geometry.depth):
-        finest = np.where(finest >= 0, finer[finest], -1)
-    usable = finest >= 0
+    usable = has_finer(levels, geometry.depth)
     if numbers is not None:
         usable &= [number in numbers for number in np.asarray(levels.number).tolist()]
     grid = np.asarray(levels.grid)

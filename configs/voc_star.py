@@ -1,0 +1,24 @@
+"""A star for any class of PASCAL VOC, bundled as `bicycle` and `horse`.
+
+    dpmjax train --data=VOC2007 --label=horse --config=configs/voc_star.py --workdir=runs/horse
+
+`car` adds --config.max_enlargement=1.5, since many cars are small. docs/models.md has accuracies
+and training times.
+"""
+
+from dpmjax import TrainConfig
+
+
+def get_config() -> TrainConfig:
+    """Three mirrored pairs, whose shapes come from the class's boxes."""
+    return TrainConfig(
+        family="star",
+        components=3,
+        max_enlargement=1,
+        rounds=4,
+        mining_scales=2,
+        mining_batch=2500,
+        cache_size=14000,
+        # For one small model a cascade saves little, and it would cut the curve's tail.
+        method="exact",
+    )

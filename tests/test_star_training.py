@@ -1,0 +1,155 @@
+"""Training a star with the hierarchy's trainer."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dpmjax
+from dpmjax import InputError, Star, TrainConfig
+from dpmjax.learning import negatives, positives
+from dpmjax.learning.pipeline import Run
+from dpmjax.learning.star_parts import place_anchors
+from dpmjax.learning.trainer import Trainer
+from dpmjax.learning.workdir import train_in
+
+STAR = TrainConfig(
+    family="star",
+    components=2,
+    max_root_cells=30,
+    parts=4,
+    levels_per_octave=4,
+    root_rounds=1,
+    rounds=2,
+    mining_batch=300,
+    cache_size=900,
+)
+
+
+@pytest.fixture(scope="module")
+def data(devkit):
+    return dpmjax.load_dataset(devkit, "train")
+
+
+@pytest.fixture(scope="module")
+def unseen(devkit):
+    return dpmjax.load_dataset(devkit, "val")
+
+
+@pytest.fixture(scope="module")
+def trained(data):
+    run = Run(data, "flag", STAR, quiet=True)
+    rounds = list(run.rounds())
+    return run.trainer, rounds, run.finish().model
+
+
+def test_roots_come_first_and_then_mirrored_pairs_with_parts(trained):
+    trainer, rounds, model = trained
+    assert [each.model.geometries[0].depth for each in rounds] == [1, 1, 2, 2]
+    assert rounds[-1].positives > 0.8 * trainer.usable and len(model.components) == 4
+    for left, right in zip(model.components[::2], model.components[1::2], strict=True):
+        jax.tree.map(np.testing.assert_array_equal, left.mirrored(), right)
+        assert left.filters.shape == (4, 6, 6, 32) and left.springs.min() >= STAR.min_spring
+
+
+@pytest.mark.parametrize("method", Star.METHODS)
+def test_every_method_runs_on_it_at_once(trained, unseen, method):
+    assert dpmjax.evaluate(trained[2], unseen, method=method, threshold=-0.7).ap > 0.85
+
+
+def test_examples_score_in_the_solver_as_they_do_in_the_search(trained, unseen):
+    trainer, search = trained[0], trained[0].search()
+    views = set()
+
+    def compare(pyramid, hits):
+        views.update(hits.views.tolist())
+        scores = [trainer.weights[n] @ x for n, x in trainer.layout.examples(pyramid, hits)]
+        np.testing.assert_allclose(scores, hits.scores, atol=3e-3)
+        return hits
+
+    for photo in unseen.photos[:2]:
+        [box] = photo.clear_boxes("flag")
+        # Three times as large, it is sought in a shrunken crop and takes the other bias.
+        for zoom in (1, 3):
+            image = photo.read().repeat(zoom, axis=0).repeat(zoom, axis=1)
+            best = positives.search_box(search, image, zoom * box, 0.5, compare).scores[0]
+            assert best == pytest.approx(dpmjax.detect(search.model, image).scores[0], abs=0.25)
+    assert views == {0, 1, 2, 3}
+
+
+def test_a_component_that_scores_lower_still_gets_its_share_of_negatives(trained, unseen):
+    trainer = trained[0]
+    biases = 4 * STAR.parts + np.arange(2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "weights", trainer.weights.copy())
+        trainer.weights[:, biases] += [[0.5], [0.2]]
+        background = negatives.Background(unseen.photos[0])
+        mined = negatives.mine(trainer.layout, trainer.search(), STAR, background, {0}, 8, ())
+    assert np.bincount([example.component for _, example in mined]).tolist() == [4, 4]
+
+
+def test_a_run_resumes_before_and_after_it_has_parts_to_the_same_model(
+    trained, data, tmp_path, monkeypatch
+):
+    update = Trainer._update_positives
+    for stop in (2, 3):
+
+        def interrupt(trainer, stop=stop):
+            if len(trainer.history) == stop:
+                raise KeyboardInterrupt
+            return update(trainer)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "_update_positives", interrupt)
+            train_in(tmp_path, data, "flag", STAR)
+    train_in(tmp_path, data, "flag", STAR)
+    resumed = dpmjax.load_model(tmp_path / "model.safetensors")
+    jax.tree.map(np.testing.assert_array_equal, resumed, trained[2])
+
+
+def test_a_symmetric_star_equals_its_mirror_image(data):
+    config = dataclasses.replace(STAR, mirror="symmetric", components=1, rounds=1)
+    *_, last = Trainer(data, "flag", config).rounds()
+    [component] = last.model.components
+    mirrored = component.mirrored()
+    twins = [mirrored.geometry.anchors.index(each) for each in component.geometry.anchors]
+    assert sorted(twins) == [0, 1, 2, 3] != twins and abs(component.slopes[:, 1]).max() > 0
+    for name in ("filters", "springs", "slopes"):
+        np.testing.assert_allclose(
+            getattr(mirrored, name)[twins], getattr(component, name), atol=1e-3
+        )
+
+
+@given(st.integers(3, 12), st.integers(3, 12), st.integers(1, 8), st.booleans(), st.integers(0, 99))
+def test_parts_rest_inside_the_root_and_one_covers_its_peak(rows, columns, pairs, symmetric, seed):
+    random = np.random.default_rng(seed)
+    energy = random.random((2 * rows, 2 * columns))
+    y, x = random.integers(0, energy.shape)
+    energy[y, x] = 1e4
+    if symmetric:
+        energy += energy[:, ::-1]
+    anchors = np.array(place_anchors(energy, 2 * pairs, symmetric))
+    assert anchors.shape == (2 * pairs, 2)
+    assert (anchors >= 0).all() and (anchors + 6 <= energy.shape).all()
+    assert ((anchors <= (y, x)) & ((y, x) < anchors + 6)).all(axis=1).any()
+    if symmetric:
+        np.testing.assert_array_equal(anchors[::2] * (1, -1) + (0, 2 * columns - 6), anchors[1::2])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"family": "tree"}, "family"),
+        ({"method": "cf"}, "method"),
+        ({"rounds": 0}, "rounds"),
+        ({"parts": 17}, "parts"),
+        ({"parts": 3, "mirror": "symmetric"}, "parts must be even"),
+        ({"root_rows": 2, "root_columns": 9}, "at least 3"),
+    ],
+)
+def test_a_bad_setting_is_named(change, cause):
+    with pytest.raises(InputError, match=cause):
+        dataclasses.replace(STAR, **change).check()
