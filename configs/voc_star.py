@@ -2,18 +2,19 @@
 
     dpmjax train --data=VOC2007 --label=horse --config=configs/voc_star.py --workdir=runs/horse
 
-`car` adds --config.max_enlargement=1.5, since many cars are small. docs/models.md has accuracies
-and training times.
+`car` has more boxes, many of them small, and adds --config.members=1 --config.max_enlargement=1.5.
+docs/models.md has accuracies and training times.
 """
 
 from dpmjax import TrainConfig
 
 
 def get_config() -> TrainConfig:
-    """Three mirrored pairs, whose shapes come from the class's boxes."""
+    """Three runs are pooled into eight mirrored pairs, whose shapes come from the boxes."""
     return TrainConfig(
         family="star",
         components=3,
+        members=3,
         max_enlargement=1,
         rounds=4,
         mining_scales=2,

@@ -183,12 +183,14 @@ def test_version_3_loads_whole_and_is_written_only_where_needed(tmp_path, like):
     shapes = {"logistic": (2,), "codebook": (4, 32)}
     shapes["regression"] = (1, 4, 7) if like is STAR else (2, 4, 11)
     arrays = {name: np.random.default_rng(0).random(s, "f4") for name, s in shapes.items()}
-    model = load_model(written(tmp_path, {"version": 3, "voting": 0.25}, arrays, like))
+    model = load_model(
+        written(tmp_path, {"version": 3, "voting": 0.25, "covered": 0.4}, arrays, like)
+    )
     for name, expected in arrays.items():
         np.testing.assert_array_equal(getattr(model, name), expected)
-    assert model.voting == 0.25 and version(model) == 3
+    assert model.voting == 0.25 and getattr(model, "covered", 0.4) == 0.4 and version(model) == 3
     with pytest.raises(InputError, match="bad voting"):
-        load_model(written(tmp_path, {"version": 3, "voting": -1}, like=like))
+        load_model(written(tmp_path, {"version": 3, "voting": -1, "covered": 0.5}, like=like))
 
 
 def test_version_2_loads_whole(tmp_path):

@@ -10,7 +10,7 @@ from scipy.special import expit
 import dpmjax
 from dpmjax.detection.boxes import iou
 from dpmjax.detection.voting import voted_boxes
-from dpmjax.evaluation.curves import Curve, Matches
+from dpmjax.learning.calibration import with_probabilities
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.regression import ridge
 from tests.test_detection import assert_same
@@ -59,28 +59,36 @@ def test_a_voted_box_does_not_depend_on_the_threshold_or_on_top_k(camera):
     model = dpmjax.load_model("person")
     all_found = dpmjax.detect(model, camera, method="exact", threshold=-1.2)
     unvoted = dpmjax.detect(dataclasses.replace(model, voting=0), camera, threshold=-1.2)
-    assert len(all_found) > 3 and abs(all_found.boxes[0] - unvoted.boxes[0]).max() > 0.5
-    just_under = float(all_found.scores[1]) - 1e-3
-    assert_same(dpmjax.detect(model, camera, method="exact", threshold=just_under), all_found[:2])
-    assert_same(dpmjax.detect(model, camera, method="dtbb", threshold=-1.2, top_k=2), all_found[:2])
-
-
-def curve_of(scores, right):
-    return Curve.of([Matches(scores, right, max(right.sum(), 1))])
+    assert len(all_found) >= 2 and abs(all_found.boxes[0] - unvoted.boxes[0]).max() > 0.5
+    just_under = float(all_found.scores[0]) - 1e-3
+    assert_same(dpmjax.detect(model, camera, method="exact", threshold=just_under), all_found[:1])
+    assert_same(dpmjax.detect(model, camera, method="dtbb", threshold=-1.2, top_k=1), all_found[:1])
 
 
 def test_the_logistic_recovers_the_true_chances():
     random = np.random.default_rng(0)
     scores = random.uniform(-1.3, 1, 20_000)
     right = random.random(len(scores)) < expit(3 * scores - 0.5)
-    np.testing.assert_allclose(fit_logistic(curve_of(scores, right)), [3, -0.5], atol=0.1)
+    np.testing.assert_allclose(fit_logistic(scores, right), [3, -0.5], atol=0.1)
 
 
 @given(st.lists(st.tuples(st.floats(-1.25, 3), st.booleans()), max_size=12))
 def test_few_detections_never_give_certainty_or_a_falling_curve(rows):
     scores, right = np.array(rows).reshape(-1, 2).T
-    slope, offset = fit_logistic(curve_of(scores, right > 0))
+    slope, offset = fit_logistic(scores, right)
     assert 0 < slope < 15 and abs(offset) < 10
+
+
+def test_unlabelled_objects_do_not_count_against_a_detection(shared):
+    photos = dpmjax.load_dataset(shared / "faces", "test").photos
+    # Half of the faces lose their labels, but in photos that say so.
+    halved = [dataclasses.replace(p, objects=p.objects[::2], exhaustive=False) for p in photos[1:]]
+    chances = []
+    for others in (halved, [dataclasses.replace(p, exhaustive=True) for p in halved]):
+        data = dpmjax.Dataset((photos[0], *others))
+        model, _ = with_probabilities(dpmjax.load_model("face"), data, "face")
+        chances.append(expit(model.logistic @ [0.3, 1]))
+    assert chances[0] > 0.9 and chances[1] < chances[0] - 0.2
 
 
 def test_probabilities_follow_each_models_own_scores(camera, person):

@@ -110,6 +110,19 @@ def test_a_run_resumes_before_and_after_it_has_parts_to_the_same_model(
     jax.tree.map(np.testing.assert_array_equal, resumed, trained[2])
 
 
+def test_pooled_members_score_as_the_best_of_them(data, unseen, tmp_path):
+    config = dataclasses.replace(STAR, members=2, rounds=1, root_rounds=0, method="exact")
+    model = train_in(tmp_path, data, "flag", config)
+    members = [dpmjax.load_model(tmp_path / f"member-{n}/model.safetensors") for n in (1, 2)]
+    assert [len(each.components) for each in (model, *members)] == [6, 4, 2]
+    for photo in unseen.photos[:3]:
+        both, *each = (dpmjax.detect(m, photo.read(), threshold=-1) for m in (model, *members))
+        assert both.scores[0] == pytest.approx(
+            max(e.scores.max(initial=-1) for e in each), abs=1e-4
+        )
+    assert model.cascade.order.shape == (6, 4) and model.regression.shape == (6, 4, 11)
+
+
 def test_a_symmetric_star_equals_its_mirror_image(data):
     config = dataclasses.replace(STAR, mirror="symmetric", components=1, rounds=1)
     *_, last = Trainer(data, "flag", config).rounds()
@@ -145,6 +158,8 @@ def test_parts_rest_inside_the_root_and_one_covers_its_peak(rows, columns, pairs
         ({"family": "tree"}, "family"),
         ({"method": "cf"}, "method"),
         ({"rounds": 0}, "rounds"),
+        ({"members": 3, "components": 4}, "too large a model"),
+        ({"members": 2, "family": "hierarchy"}, "for stars alone"),
         ({"parts": 17}, "parts"),
         ({"parts": 3, "mirror": "symmetric"}, "parts must be even"),
         ({"root_rows": 2, "root_columns": 9}, "at least 3"),

@@ -71,8 +71,13 @@ def suppress(boxes: Array, scores: Array, *, overlap: Overlap = "smaller") -> ja
     return jnp.zeros_like(kept).at[order].set(kept)
 
 
-def suppress_sorted(boxes: Array, count: Array | int, *, overlap: Overlap) -> jax.Array:
-    """Is `suppress` for the first `count` of boxes [n, 4] that are already best first."""
+def suppress_sorted(
+    boxes: Array, count: Array | int, *, overlap: Overlap, covered: float = 0.5
+) -> jax.Array:
+    """Is `suppress` for the first `count` of boxes [n, 4] that are already best first.
+
+    The rule "own" drops a box of which over the share `covered` is covered.
+    """
     size, chunk = len(boxes), _BOXES_PER_CHUNK
     waiting = Queue(
         jnp.pad(jnp.asarray(boxes, jnp.float32), [(0, chunk), (0, 0)]), jnp.asarray(count)
@@ -82,7 +87,7 @@ def suppress_sorted(boxes: Array, count: Array | int, *, overlap: Overlap) -> ja
         shared = intersection(worse, better)
         if overlap == "own":
             # Boxes of one level are often covered by exactly half. Rounding must not decide those.
-            return jnp.asarray(shared > 0.50001 * area(worse))
+            return jnp.asarray(shared > (covered + 1e-5) * area(worse))
         return jnp.asarray(3 * shared > 2 * jnp.minimum(area(worse), area(better)))
 
     def step(first: jax.Array, state: tuple[Queue, jax.Array]) -> tuple[Queue, jax.Array]:

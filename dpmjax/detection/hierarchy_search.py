@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from dpmjax.compilation import compiled
-from dpmjax.detection.hits import Hits
+from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.layout import Target, level_of_height
 from dpmjax.detection.model_search import ModelSearch, Piece, Wanted, quantisation
 from dpmjax.detection.settings import Settings
@@ -69,8 +69,6 @@ class Searched(NamedTuple):
 
 class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
     """See `ModelSearch`. A piece's result has an item for each view."""
-
-    OVERLAP = "smaller"
 
     def __init__(self, model: Hierarchy, settings: Settings) -> None:
         method = settings.method
@@ -134,6 +132,10 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
         """See `ModelSearch`."""
         least = self.settings.threshold
         return Hits.joined([self._hits(levels, v, e, least) for v, (e, _) in enumerate(found)])
+
+    def survivors(self, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """See `ModelSearch`."""
+        return survivors(boxes, scores, "smaller")
 
     def hits_on(self, pyramid: Pyramid, plan: Plan, wanted: Wanted) -> Hits:
         """Tries the 3 x 3 roots nearest the object's centre in each level."""

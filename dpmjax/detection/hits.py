@@ -60,7 +60,9 @@ class Hits:
         return self[np.argsort(-self.scores, kind="stable")]
 
 
-def survivors(boxes: np.ndarray, scores: np.ndarray, overlap: Overlap) -> np.ndarray:
+def survivors(
+    boxes: np.ndarray, scores: np.ndarray, overlap: Overlap, covered: float = 0.5
+) -> np.ndarray:
     """Returns the indices that suppression keeps, best first."""
     # Ties go by position, so that the result does not depend on how the pyramid was split.
     order = np.lexsort((*boxes.T, -scores))
@@ -71,4 +73,8 @@ def survivors(boxes: np.ndarray, scores: np.ndarray, overlap: Overlap) -> np.nda
         slots *= 16
     padded = np.zeros((slots, 4), np.float32)
     padded[: len(order)] = boxes[order]
-    return order[np.asarray(_suppress_sorted(padded, len(order), overlap=overlap))[: len(order)]]
+    return order[
+        np.asarray(_suppress_sorted(padded, len(order), overlap=overlap, covered=covered))[
+            : len(order)
+        ]
+    ]

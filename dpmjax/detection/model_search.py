@@ -5,15 +5,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from dpmjax.compilation import compiled
-from dpmjax.detection.boxes import Overlap, clip_boxes
+from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.detections import Detections
-from dpmjax.detection.hits import Hits, survivors
+from dpmjax.detection.hits import Hits
 from dpmjax.detection.layout import Target, lay_out
 from dpmjax.detection.settings import Settings
 from dpmjax.detection.voting import lowest_voter, voted_boxes
@@ -74,7 +74,6 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
             needs no such level, and so can share a pyramid of either kind.
     """
 
-    OVERLAP: ClassVar[Overlap]
     extra_octave: bool | None
     _no_hits: Hits
 
@@ -122,6 +121,10 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         """Returns the placements that fit one object, whatever their scores."""
 
     @abc.abstractmethod
+    def survivors(self, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Returns the indices that the family's suppression keeps, best first."""
+
+    @abc.abstractmethod
     def _work(self, found: list[Result]) -> dict[str, int]:
         """Returns the counts of `Detections`."""
 
@@ -159,7 +162,7 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
         if floor is not None:
             reported &= lowest_voter(hits.scores, self._voting) > floor
         rows = np.flatnonzero(reported)
-        kept = rows[survivors(boxes[rows], hits.scores[rows], self.OVERLAP)[: self.settings.top_k]]
+        kept = rows[self.survivors(boxes[rows], hits.scores[rows])[: self.settings.top_k]]
         boxes = voted_boxes(boxes, hits.scores, kept, self._voting) if self._voting else boxes[kept]
         hits = hits[kept]
         return Detections(

@@ -14,7 +14,7 @@ from jax import lax
 from dpmjax.chunks import Array
 from dpmjax.compilation import Bundle, compiled
 from dpmjax.detection import spares
-from dpmjax.detection.hits import Hits
+from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.layout import Target
 from dpmjax.detection.model_search import Encoding, ModelSearch, Piece, Wanted, quantisation
 from dpmjax.detection.settings import Settings
@@ -92,8 +92,6 @@ class Harvest(NamedTuple):
 class StarSearch(ModelSearch[Star, Harvest]):
     """See `ModelSearch`."""
 
-    OVERLAP = "own"
-
     def __init__(self, model: Star, settings: Settings) -> None:
         model.check()
         super().__init__(model, settings, StarTarget)
@@ -130,6 +128,10 @@ class StarSearch(ModelSearch[Star, Harvest]):
     def hits(self, levels: Levels, found: Harvest) -> Hits:
         """See `ModelSearch`."""
         return self._hits(levels, found.placements)
+
+    def survivors(self, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """See `ModelSearch`."""
+        return survivors(boxes, scores, "own", self.model.covered)
 
     def hits_on(self, pyramid: Pyramid, plan: Plan, wanted: Wanted) -> Hits:
         """Tries every root that fits, which for an object cut by the border may reach past it."""

@@ -11,7 +11,7 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector, in_batches
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
-from dpmjax.evaluation.curves import Curve, match
+from dpmjax.evaluation.curves import Curve, Matches, match
 from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
@@ -119,13 +119,18 @@ def evaluate(
     by_model = detect_in_photos(detector, data)
     for used, name, detections in zip(detector.settings, labels, by_model, strict=True):
         matches = [
-            match(found.boxes, found.scores, *photo.boxes(name), photo.crowd_boxes(name))
+            match_in(photo, name, found)
             for found, photo in zip(detections, data.photos, strict=True)
         ]
         reports.append(
             ClassReport(name, used.method, used.threshold, Curve.of(matches), detections)
         )
     return Report(tuple(reports))
+
+
+def match_in(photo: Photo, label: str, found: Detections) -> Matches:
+    """Judges the detections of one class in a photo."""
+    return match(found.boxes, found.scores, *photo.boxes(label), photo.crowd_boxes(label))
 
 
 def whole_curve_detector(model: Model | Sequence[Model], **options: Unpack[Options]) -> Detector:

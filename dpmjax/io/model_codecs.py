@@ -18,6 +18,7 @@ from dpmjax.models.star import PCA_CHANNELS, Stages, Star, StarCascade, StarComp
 from dpmjax.scoring.bounds import MAX_CODEWORDS
 
 FORMAT_VERSION = 3
+_BEFORE_VERSION_3 = {"voting": 0.0, "covered": 0.5}
 
 Arrays = dict[str, np.ndarray]
 Description = dict[str, Any]
@@ -34,7 +35,7 @@ def encode(model: Model) -> tuple[Description, Arrays]:
         "components": [dataclasses.asdict(each) for each in model.geometries],
     }
     if description["version"] < 3:
-        del description["voting"]
+        description = {name: v for name, v in description.items() if name not in _BEFORE_VERSION_3}
     leaves = jax.tree.leaves_with_path(model)
     return description, {
         jax.tree_util.keystr(path, simple=True, separator="."): np.array(
@@ -53,7 +54,7 @@ def decode(description: Description, arrays: Arrays) -> Model:
         )
     require(description["family"] in ("hierarchy", "star"), "family")
     if description["version"] < 3:
-        description = description | {"voting": 0.0}
+        description = description | _BEFORE_VERSION_3
     model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
     model = dataclasses.replace(model, **_extras(model, arrays))
     require(isinstance(model.label, str) and model.label, "label")
@@ -80,7 +81,7 @@ def _needs_version_3(model: Model) -> bool:
     extras = [] if isinstance(model, Star) else [model.regression, model.codebook]
     return (
         model.channels != CHANNELS
-        or model.voting != 0
+        or any(getattr(model, name, old) != old for name, old in _BEFORE_VERSION_3.items())
         or model.method == "cf-bounds"
         or any(each is not None for each in [*extras, model.logistic])
     )

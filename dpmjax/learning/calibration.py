@@ -8,7 +8,7 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
-from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate
+from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate, match_in
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning.codebook import learn_codebook
 from dpmjax.learning.logistic import fit_logistic
@@ -50,14 +50,21 @@ def calibrate(
     label = label or model.label
     if not data.count(label):
         return model
-    model = dataclasses.replace(model, logistic=fit_logistic(unpruned_curve(model, data, label)))
-    return with_fastest_method(model, data, label)
+    return with_fastest_method(with_probabilities(model, data, label)[0], data, label)
 
 
-def unpruned_curve(model: Family, data: Dataset, label: str) -> Curve:
-    """Returns the whole curve, by the method that the model's cascades are learned from."""
+def with_probabilities(model: Family, data: Dataset, label: str) -> tuple[Family, Curve]:
+    """Fits the logistic curve to an unpruned search. Also returns that search's whole curve."""
     method = "exact" if isinstance(model, Star) else "cf"
-    return evaluate(model, data, label=label, method=method).classes[0].curve
+    [report] = evaluate(model, data, label=label, method=method).classes
+    # In a photo that is not fully labelled, a detection that matches nothing may well be right.
+    trust_all = not any(photo.exhaustive for photo in data.photos)
+    judged = []
+    for photo, found in zip(data.photos, report.detections, strict=True):
+        scores, right, _ = match_in(photo, label, found)
+        judged.append(np.column_stack([scores, right])[right | photo.exhaustive | trust_all])
+    logistic = fit_logistic(*np.concatenate(judged).T)
+    return dataclasses.replace(model, logistic=logistic), report.curve
 
 
 def with_cascade(model: Family, data: Dataset) -> Family:

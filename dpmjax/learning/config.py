@@ -6,7 +6,7 @@ import math
 from dpmjax.errors import InputError
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, AnyGeometry
 from dpmjax.models.hierarchy import Geometry, Hierarchy
-from dpmjax.models.star import MAX_PARTS, PART_SIDE, Star, StarGeometry
+from dpmjax.models.star import MAX_COMPONENTS, MAX_PARTS, PART_SIDE, Star, StarGeometry
 
 
 @dataclasses.dataclass
@@ -53,6 +53,8 @@ class TrainConfig:
         family: "hierarchy" or "star". A star has no use for `depth`, `window` and `links`.
         parts: The number of parts in each component of a star.
         root_rounds: The rounds of latent updates before a star gets its parts.
+        root_scale: A factor on the area of roots that are chosen from the data.
+        members: How many stars, with ever larger roots, to train and pool into one model.
         mining_laps: The most passes over the photos that a round before the last mines.
         box_regression: Whether the model refines its boxes, from its parts and by voting.
     """
@@ -93,6 +95,8 @@ class TrainConfig:
     family: str = "hierarchy"
     parts: int = 8
     root_rounds: int = 1
+    root_scale: float = 1.0
+    members: int = 1
     mining_laps: float | None = None
     box_regression: bool = True
 
@@ -124,7 +128,15 @@ class TrainConfig:
                 raise InputError("a star's config.root_rows and config.root_columns are at least 3")
             if self.mirror == "symmetric" and self.parts % 2:
                 raise InputError("config.parts must be even in a symmetric star")
+            # The second member has one component less.
+            if (
+                self.members > 1
+                and 2 * (self.members * (self.components or 0) - 1) > MAX_COMPONENTS
+            ):
+                raise InputError("config.members and config.components make too large a model")
             self.hierarchy(shape, 1)
+        elif self.members > 1:
+            raise InputError("config.members is for stars alone")
         self.geometry(shape)
 
     def geometry(self, shape: tuple[int, int]) -> AnyGeometry:
@@ -163,6 +175,8 @@ _RANGES = {
     "threshold": (-100, 100),
     "seed": (0, 2**32),
     "parts": (1, MAX_PARTS),
+    "root_scale": (0.25, 4),
+    "members": (1, 3),
     "root_rounds": (0, 1000),
     "mining_laps": (0.01, 1000),
 }

@@ -45,7 +45,9 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
             return config.root_rows, config.root_columns
         small_area = np.percentile((widths * heights)[members], 12)
         cells = min(small_area / cell**2, config.max_root_cells or recipe.max_root_cells)
-        rows, columns = _root_shape(math.exp(np.median(aspects[members])), cells)
+        rows, columns = _root_shape(
+            math.exp(np.median(aspects[members])), min(cells * config.root_scale, MAX_FILTER_CELLS)
+        )
         longest = MAX_ROOT_SIDE if config.family == "star" else MAX_FILTER_CELLS
         return min(rows, longest), min(columns, longest)
 

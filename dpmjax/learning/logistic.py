@@ -3,8 +3,6 @@
 import numpy as np
 from scipy import optimize, special
 
-from dpmjax.evaluation.curves import Curve
-
 # The margins at -1 and 1 put the scores of all SVMs on about one scale. So a usual slope and offset
 # can stand in where there are few detections, or where the right ones all outscore the wrong ones.
 _USUAL = np.array([5.0, 2.0])
@@ -12,10 +10,9 @@ _SPREAD = np.array([2.0, 2.0])
 _LEAST_SLOPE = 0.5
 
 
-def fit_logistic(curve: Curve) -> np.ndarray:
-    """Returns the slope and offset [2] that take a score to the log odds of being right."""
-    right = np.diff(curve.recall, prepend=0) > 0
-    inputs = np.column_stack([curve.scores, np.ones(len(right))])
+def fit_logistic(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Returns the slope and offset [2] that take `scores` [n] to the log odds of `right` [n]."""
+    inputs = np.column_stack([scores, np.ones(len(right))])
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         odds, unusual = inputs @ weights, (weights - _USUAL) / _SPREAD

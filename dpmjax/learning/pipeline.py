@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from dpmjax.evaluation.curves import Curve
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning import calibration
 from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.logistic import fit_logistic
+from dpmjax.learning.ensemble import member_configs, pooled
 from dpmjax.learning.regression import learn_regression
 from dpmjax.learning.survey import survey
 from dpmjax.learning.trainer import Round, Trainer
@@ -39,7 +40,12 @@ def train(
         on_round: Called after each round, with the model so far.
         quiet: Whether to keep the summary of each round off standard error.
     """
-    run = Run(data, label, config or TrainConfig(), quiet=quiet)
+    config = config or TrainConfig()
+    config.check()
+    if config.members > 1:
+        each = partial(train, data, label, on_round=on_round, quiet=quiet)
+        return pooled(list(map(each, member_configs(config))), survey(data, label).data)
+    run = Run(data, label, config, quiet=quiet)
     for result in run.rounds():
         if on_round:
             on_round(result)
@@ -99,8 +105,7 @@ class Run:
             model = dataclasses.replace(model, regression=regression, voting=_VOTING)
         photos = held_out or _sample(self._learning, label)
         model = calibration.with_cascade(model, photos)
-        curve = calibration.unpruned_curve(model, photos, label)
-        model = dataclasses.replace(model, logistic=fit_logistic(curve))
+        model, curve = calibration.with_probabilities(model, photos, label)
         measured_on = f"{len(photos)} {'photos set aside' if held_out else 'training photos'}"
         self.say(f"AP {curve.ap:.3f} on {measured_on}")
         threshold = config.threshold

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dpmjax.detection.hits import Hits, survivors
+from dpmjax.detection.hits import Hits
 from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
 from dpmjax.detection.settings import settings_for
@@ -95,9 +95,7 @@ def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple
         def revisit(found: list) -> Callable[[Pyramid, int], Any]:
             hits = Hits.joined(list(map(search.hits, (plan.levels for plan in plans), found)))
             kept = np.zeros(len(hits), bool)
-            kept[
-                survivors(search.refined_boxes(hits, image.shape), hits.scores, search.OVERLAP)
-            ] = True
+            kept[search.survivors(search.refined_boxes(hits, image.shape), hits.scores)] = True
             by_piece = np.split(kept, np.cumsum([len(each.placements.scores) for each in found]))
 
             def compare(pyramid: Pyramid, index: int) -> tuple[Terms, Terms]:

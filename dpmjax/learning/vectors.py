@@ -22,6 +22,7 @@ from dpmjax.scoring.placement import placement_features
 # A larger feature gives its weight a weaker regulariser. The bias should hardly have one.
 BIAS_FEATURE = 10.0
 SPRING_FEATURE = 0.5
+_COVERED = 0.4  # voc-release5 suppresses at 0.5, which leaves more duplicates.
 _BATCH = 8
 
 
@@ -186,7 +187,7 @@ class StarLayout(Layout):
     def model(self, weights: np.ndarray, **defaults: Any) -> Star:
         """See `Layout`."""
         pairs = ((each, each.mirrored())[: self.flips] for each in self.components(weights))
-        return Star(tuple(view for pair in pairs for view in pair), **defaults)
+        return Star(tuple(view for pair in pairs for view in pair), covered=_COVERED, **defaults)
 
     def _set_scales(self, arrays: StarComponent) -> None:
         arrays.springs[...] = arrays.slopes[...] = SPRING_FEATURE

@@ -12,7 +12,9 @@ from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import load_model, save_model
 from dpmjax.learning.checkpoint import load_checkpoint, save_checkpoint
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.ensemble import member_configs, pooled
 from dpmjax.learning.pipeline import Outcome, Run
+from dpmjax.learning.survey import survey
 from dpmjax.models.families import Model
 from dpmjax.plots.model import draw_model
 from dpmjax.plots.saving import save_figure
@@ -55,6 +57,15 @@ def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Mo
     _check_same_run(folder, settings)
     if (folder / MODEL_FILE).exists():
         return load_model(folder / MODEL_FILE)
+
+    if config.members > 1:
+        _write_json(folder / _SETTINGS_FILE, settings)
+        numbered = enumerate(member_configs(config), 1)
+        members = [train_in(folder / f"member-{n}", data, label, each) for n, each in numbered]
+        model = pooled(members, survey(data, label).data)
+        save_figure(draw_model(model), folder / _PICTURE_FILE)
+        save_model(model, folder / MODEL_FILE)
+        return model
 
     run, checkpoint = Run(data, label, config), folder / _CHECKPOINT_FILE
     for draft in folder.glob(f"{DRAFT_PREFIX}*"):  # What a killed run was writing.

@@ -176,6 +176,7 @@ class Star:
         levels_per_octave: The default density of the pyramid.
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
         voting: Suppressed boxes that score up to this much less than a detection help to place it.
+        covered: A box is suppressed if a better one covers more than this share of it.
     """
 
     components: tuple[StarComponent, ...]
@@ -191,6 +192,7 @@ class Star:
     levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
     logistic: Array | None = None
     voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    covered: float = dataclasses.field(default=0.5, metadata=_STATIC)
 
     METHODS = ("exact", "dtbb", "dtbb-bounds", "cascade-pca", "cascade-bounds")
     CALIBRATED_METHODS = ("cascade-pca", "cascade-bounds")
@@ -226,6 +228,7 @@ class Star:
                 math.isfinite(least := np.min(each.springs)) and least >= np.float32(MIN_SPRING)
                 for each in self.components
             ),
+            "a covered share from 0 to 1": 0 <= self.covered <= 1,
             f"a reach of 0 to {MAX_REACH} cells, or None": (
                 self.reach is None or self.reach in range(MAX_REACH + 1)
             ),

@@ -43,7 +43,9 @@ def search_star_exact(
     def step(batch: Batch, queue: Queue[Candidates], _: None) -> tuple[Queue[Candidates], None]:
         roots = scene.root_scores(blocks, batch)
         totals = lax.optimization_barrier(roots + _part_sums(scene, best_gains, batch))
-        needed = jnp.maximum(reduce(jnp.maximum, totals), threshold) - ROUNDING
+        needed = jnp.maximum(reduce(jnp.maximum, totals), threshold)
+        # A caller's own features can give scores so large that a fixed margin would round away.
+        needed -= ROUNDING * jnp.clip(jnp.abs(needed), 1, 1e30)
         # The transform keeps no arguments: only these few roots need to know where parts went.
         queue = scene.seed(queue, batch, totals > needed, roots)
         return place_parts(scene, queue, WholeMap(parts), constant_stages(scene, -jnp.inf))[0], None
