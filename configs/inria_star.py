@@ -9,14 +9,16 @@ from dpmjax import TrainConfig
 
 
 def get_config() -> TrainConfig:
-    """One mirrored pair of 12 x 4 cells, which finds people from 96 pixels with no enlargement."""
+    """One mirrored pair of 12 x 4 cells."""
     return TrainConfig(
         family="star",
         components=1,
         root_rows=12,
         root_columns=4,
-        max_enlargement=1,
-        levels_per_octave=8,
+        # Of the pyramids that take a quarter of OpenCV's time, this one loses the least AP.
+        min_size=106,
+        levels_per_octave=7,
+        holdout=0.04,
         rounds=5,
         # For one small model a cascade saves little, and it would cut the curve's tail.
         method="exact",

@@ -91,7 +91,7 @@ def test_an_unbounded_star_reaches_as_far_as_strong_features_pay_for():
 
 
 def test_hog_given_as_a_pyramid_gives_what_the_image_does(camera):
-    model = dpmjax.load_model("car")
+    model = dpmjax.load_model("person")
     image = camera[:160, 100:324]
     options = {"method": "exact", "threshold": -3}
     model = dataclasses.replace(model, components=model.components[:2], levels_per_octave=1)

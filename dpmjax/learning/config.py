@@ -55,6 +55,7 @@ class TrainConfig:
         root_rounds: The rounds of latent updates before a star gets its parts.
         root_scale: A factor on the area of roots that are chosen from the data.
         members: How many stars, with ever larger roots, to train and pool into one model.
+        min_size: The height in pixels of the smallest object that the model seeks.
         mining_laps: The most passes over the photos that a round before the last mines.
         box_regression: Whether the model refines its boxes, from its parts and by voting.
     """
@@ -97,6 +98,7 @@ class TrainConfig:
     root_rounds: int = 1
     root_scale: float = 1.0
     members: int = 1
+    min_size: float | None = None
     mining_laps: float | None = None
     box_regression: bool = True
 
@@ -176,6 +178,7 @@ _RANGES = {
     "seed": (0, 2**32),
     "parts": (1, MAX_PARTS),
     "root_scale": (0.25, 4),
+    "min_size": (4, 10**4),
     "members": (1, 3),
     "root_rounds": (0, 1000),
     "mining_laps": (0.01, 1000),

@@ -55,7 +55,8 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     native = max(each.native_height for each in geometries)
     # Leave room for objects a little smaller than the small ones seen.
     wanted = max(0.9 * np.percentile(heights, 5), native / enlargement)
-    return Design(geometries, groups, float(round(wanted)) if wanted < native else None)
+    min_size = config.min_size or (float(round(wanted)) if wanted < native else None)
+    return Design(geometries, groups, min_size)
 
 
 def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.ndarray) -> Example:

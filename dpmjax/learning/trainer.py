@@ -94,18 +94,20 @@ class Trainer:
         self._first_with_parts = 1 + star * config.root_rounds
         self.last_round = self._first_with_parts - 1 + config.rounds
 
+        lever = "config.min_size" if config.min_size else "config.max_enlargement"
         reached = [
             row for row, (box, group) in enumerate(zip(boxes, groups, strict=True))
             if positives.within_reach(geometries[group], box, self._min_size)
         ]  # fmt: skip
         if not reached:
             raise InputError(
-                f"{data.name}: every box is too small for the model: raise config.max_enlargement"
+                f"{data.name}: every box is too small for the model: {lever} lowers its "
+                "smallest size"
             )
         if len(reached) < len(boxes):
             self.notes.append(
                 f"{len(boxes) - len(reached)} boxes are too small for a model that starts at "
-                f"{self._min_size or native:g} pixels high: config.max_enlargement lowers that"
+                f"{self._min_size or native:g} pixels high: {lever} lowers that"
             )
         self.config, self.usable = budgeted(config, len(reached), layout.width)
         if self.usable < len(reached):
