@@ -31,8 +31,8 @@ import os, signal, sys
 from dpmjax.cli.main import main
 from dpmjax.learning.trainer import Trainer
 mine = Trainer._mine
-def fatal(self, model):
-    saw_all = mine(self, model)
+def fatal(self, *arguments):
+    saw_all = mine(self, *arguments)
     if len(self.history) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     return saw_all

@@ -56,7 +56,10 @@ def test_voting_equals_the_obvious_loop(seed, margin):
 
 
 def test_a_voted_box_does_not_depend_on_the_threshold_or_on_top_k(camera):
+    # The photo has no clear person, and boxes that score as background do not vote.
     model = dpmjax.load_model("person")
+    raised = (dataclasses.replace(each, biases=each.biases + 0.5) for each in model.components)
+    model = dataclasses.replace(model, components=tuple(raised))
     all_found = dpmjax.detect(model, camera, method="exact", threshold=-1.2)
     unvoted = dpmjax.detect(dataclasses.replace(model, voting=0), camera, threshold=-1.2)
     assert len(all_found) >= 2 and abs(all_found.boxes[0] - unvoted.boxes[0]).max() > 0.5

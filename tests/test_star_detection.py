@@ -96,10 +96,10 @@ def test_results_do_not_depend_on_the_company(star, person, release5, photos):
 
 
 def test_classes_share_one_quantisation(star, release5, photos, monkeypatch):
-    from dpmjax.detection import star_search
+    from dpmjax.detection import model_search
 
-    calls, quantise = [], star_search._quantise
-    monkeypatch.setattr(star_search, "_quantise", lambda *a: calls.append(1) or quantise(*a))
+    calls, quantise = [], model_search._quantise
+    monkeypatch.setattr(model_search, "_quantise", lambda *a: calls.append(1) or quantise(*a))
     models = [star, dpmjax.load_model(release5("car"))]
     dpmjax.detect(models, photos[0], method="dtbb-bounds", levels_per_octave=1, threshold=0.123)
     assert len(calls) == 1

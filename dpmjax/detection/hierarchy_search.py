@@ -44,8 +44,9 @@ class HierarchyTarget(Target[Geometry]):
 
     def last_level(self, geometry: Geometry, photo_shape: tuple[int, int]) -> int:
         """Returns the last level at which the root fits the photo."""
-        cells = np.maximum(np.subtract(geometry.shape, np.multiply(2, geometry.overhang)), 3)
-        coarsest = np.min(np.divide(photo_shape, cells - 0.5)) * geometry.shape[0]
+        sides = zip(photo_shape, geometry.shape, geometry.overhang, strict=True)
+        cell = min(pixels / (max(cells - 2 * over, 3) - 0.5) for pixels, cells, over in sides)
+        coarsest = cell * geometry.shape[0]
         return math.floor(level_of_height(geometry.shape[0], coarsest, self.per_octave))
 
     def places(self, levels: Levels, numbers: Sequence[Container[int]], bucket: int) -> list[Tiles]:
@@ -106,16 +107,18 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
         """Places exactly the parts of the k best hypotheses in each whole photo."""
         if not self.revisits:
             return super().second_visit(found, batch)
-        scores, levels = (
-            np.concatenate([getattr(each, name) for piece in found for each, _ in piece])
-            for name in ("scores", "levels")
-        )
-        most = self.settings.top_k or _RESCORED_BY_DEFAULT
-        best = (np.sort(scores[levels % batch == photo])[-most:] for photo in range(batch))
-        floors = np.array([each.min(initial=np.inf) for each in best])
+        every = [each for piece in found for each, _ in piece]
+        scores: np.ndarray = np.concatenate([each.scores for each in every])
+        levels: np.ndarray = np.concatenate([each.levels for each in every])
+        most, floors = self.settings.top_k or _RESCORED_BY_DEFAULT, np.zeros(batch)
+        for photo in range(batch):
+            own: np.ndarray = scores[levels % batch == photo]
+            own.sort()
+            floors[photo] = own[-most:].min(initial=np.inf)
 
         def rescore(pyramid: Pyramid, view: int, each: Hypotheses[np.ndarray]) -> Searched:
-            chosen = (each.scores >= floors[each.levels % batch]) & (each.scores > -np.inf)
+            floor: np.ndarray = floors[each.levels % batch]
+            chosen = (each.scores >= floor) & (each.scores > -np.inf)
             return Searched(self.rescored(pyramid, view, each, chosen))
 
         return lambda pyramid, index: [

@@ -32,7 +32,8 @@ class Design(NamedTuple):
 
 def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     """Shares boxes [n, 4] equally between components by aspect ratio, and shapes each root."""
-    widths, heights = np.maximum(boxes[:, 2:] - boxes[:, :2], 1).T
+    sides: np.ndarray = boxes[:, 2:] - boxes[:, :2]
+    widths, heights = sides.clip(min=1).T
     enlargement = config.max_enlargement or USUAL_ENLARGEMENT
     recipe, aspects = RECIPES[config.family], np.log(heights / widths)
     count = min(config.components or _component_count(aspects, recipe), len(boxes))

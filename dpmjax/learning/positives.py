@@ -45,9 +45,10 @@ def search_box(
         return None
     halvings = max(min(levels) // per_octave, 0)
     context = _CONTEXT_CELLS * CELL_SIZE * 2 ** (max(levels) / per_octave)
-    region = clip_boxes(box + context * np.array([-1, -1, 1, 1]), image.shape)
-    x1, y1, x2, y2 = np.round(region).astype(int)
-    shrink, origin = 2**halvings, np.array([x1, y1, x1, y1])
+    region: np.ndarray = box + np.array([-context, -context, context, context])
+    x1, y1, x2, y2 = map(round, clip_boxes(region, image.shape).tolist())
+    shrink: int = 2**halvings
+    origin: np.ndarray = np.array([x1, y1, x1, y1])
     crop = np.asarray(Image.fromarray(image[y1:y2, x1:x2]).reduce(shrink))
 
     def in_image(boxes: np.ndarray) -> np.ndarray:
@@ -62,8 +63,8 @@ def search_box(
     [plan] = plan_pieces(shape, {k - shift for k in levels}, per_octave, split="whole")
     # The levels keep the numbers that they have in the photo, on which a star's bias depends.
     plan = dataclasses.replace(plan, levels=plan.levels._replace(number=plan.levels.number + shift))
-    x, y = ((box[:2] + box[2:]) / 2 - origin[:2]) / shrink
-    wanted = Wanted(candidates, (y, x), fits)
+    left, top, right, bottom = (box - origin).tolist()
+    wanted = Wanted(candidates, ((top + bottom) / 2 / shrink, (left + right) / 2 / shrink), fits)
 
     def visit(pyramid: Pyramid, _: int) -> Result | None:
         hits = search.hits_on(pyramid, plan, wanted).best_first()
