@@ -62,10 +62,10 @@ def test_a_voted_box_does_not_depend_on_the_threshold_or_on_top_k(camera):
     model = dataclasses.replace(model, components=tuple(raised))
     all_found = dpmjax.detect(model, camera, method="exact", threshold=-1.2)
     unvoted = dpmjax.detect(dataclasses.replace(model, voting=0), camera, threshold=-1.2)
-    assert len(all_found) >= 2 and abs(all_found.boxes[0] - unvoted.boxes[0]).max() > 0.5
-    just_under = float(all_found.scores[0]) - 1e-3
-    assert_same(dpmjax.detect(model, camera, method="exact", threshold=just_under), all_found[:1])
-    assert_same(dpmjax.detect(model, camera, method="dtbb", threshold=-1.2, top_k=1), all_found[:1])
+    assert len(all_found) > 3 and abs(all_found.boxes - unvoted.boxes).max() > 0.5
+    just_under = float(all_found.scores[2]) - 1e-3
+    assert_same(dpmjax.detect(model, camera, method="exact", threshold=just_under), all_found[:3])
+    assert_same(dpmjax.detect(model, camera, method="dtbb", threshold=-1.2, top_k=3), all_found[:3])
 
 
 def test_the_logistic_recovers_the_true_chances():

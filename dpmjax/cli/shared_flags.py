@@ -49,7 +49,7 @@ def declare_options(command: Command, threshold_default: str) -> None:
         "error_probability",
         None,
         "The chance p_e that a bound fails. A larger one is faster and misses more; inf uses the "
-        "raw lookups. Default: 0.01 for cascade-bounds, else 0.05.",
+        "raw lookups. Default: 0.05 for dtbb-bounds, else 0.01.",
     )
     flag(
         flags.DEFINE_bool,

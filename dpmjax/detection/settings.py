@@ -10,8 +10,8 @@ from dpmjax.io.model_file import bundled_models
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model, smallest_height
 from dpmjax.models.hierarchy import Hierarchy
 
-# `dtbb-bounds` adds up nine intervals where the cascade forms one, so it can afford a larger p_e.
-_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01, "cf-bounds": 0.05}
+# `dtbb-bounds` adds up nine intervals where the others form one, so it can afford a larger p_e.
+_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01, "cf-bounds": 0.01}
 
 
 class Options(TypedDict, total=False):
@@ -26,8 +26,8 @@ class Options(TypedDict, total=False):
         min_size: The height in pixels of the smallest object sought. The image is enlarged if
             that is less than the model's height.
         max_size: The height in pixels of the largest.
-        error_probability: The p_e of the bounds: by default 0.01 for `cascade-bounds`, and else
-            0.05. A larger one is faster and misses more. Infinity uses the raw lookups.
+        error_probability: The p_e of the bounds: by default 0.05 for `dtbb-bounds`, and else
+            0.01. A larger one is faster and misses more. Infinity uses the raw lookups.
         box_regression: Whether a model that can refine its boxes, from its parts and by voting,
             does so.
     """
