@@ -10,7 +10,9 @@ _LOWEST_VOTER = -1.3
 
 def lowest_voter(scores: np.ndarray | float, margin: float) -> np.ndarray:
     """Returns the score [...] that a box must beat to vote on a detection of each of `scores`."""
-    return np.minimum(scores, np.maximum(np.subtract(scores, margin), _LOWEST_VOTER))
+    own = np.asarray(scores)
+    lower: np.ndarray = own - margin
+    return lower.clip(min=_LOWEST_VOTER).clip(max=own)
 
 
 def voted_boxes(

@@ -36,7 +36,8 @@ def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.nda
             hits = hits[:_PLACEMENTS_PER_BOX]
             boxes = clip_boxes(hits.boxes, image.shape)
             inputs, units = regression_terms(boxes, hits.filters)
-            return hits.views, np.asarray(inputs), np.asarray((box - boxes) / units)
+            moves: np.ndarray = box - np.asarray(boxes)
+            return hits.views, np.asarray(inputs), moves / np.asarray(units)
 
         thick = np.min(box[2:] - box[:2]) >= 2
         return search_box(search, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
