@@ -208,9 +208,9 @@ class Benchmark:
                 [sys.executable, "-m", "dpmjax", "detect", source],
                 self._environment(),
             )
-            (first, memory), *later = (run(command, environment) for _ in range(3))
-            rows.append([name, first, min(later)[0], memory])
-        table(["process", "first run (s)", "later (s)", "peak (GB)"], rows, "{:.2f}")
+            (first, memory), (second, _) = (run(command, environment) for _ in range(2))
+            rows.append([name, first, second, memory])
+        table(["process", "first run (s)", "second run (s)", "peak (GB)"], rows, "{:.2f}")
 
     def throughput(self) -> None:
         """Images a second from the host to the host, on whatever devices JAX has."""

@@ -69,12 +69,14 @@ def _stored(path: Path, trace: Callable[[], tuple]) -> tuple:
             text, results = pickle.loads(content[32:])
             return jax.export.deserialize(text), results
     program, results = trace()
-    content = pickle.dumps((program.serialize(), results))
+    text = program.serialize()
+    content = pickle.dumps((text, results))
     with contextlib.suppress(OSError):
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
             draft.write(hashlib.sha256(content).digest() + content)
         Path(draft.name).replace(path)
-    return program, results
+    # The next process must lower the very same text, or JAX's own cache would miss.
+    return jax.export.deserialize(text), results
 
 
 @functools.cache

@@ -39,6 +39,17 @@ def test_demo_as_a_process(tmp_path):
     assert 0 < np.mean(drawn != dpmjax.sample_image("astronaut")) < 0.1
 
 
+def test_a_second_process_compiles_nothing(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    kept = []
+    for _ in range(2):
+        command = [sys.executable, "-m", "dpmjax", "demo"]
+        subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
+        kept.append(set((tmp_path / "dpmjax").iterdir()))
+    assert kept[0] and kept[1] == kept[0]
+
+
 def test_detect_prints_what_the_api_finds(cli, photo):
     status, out, _ = cli("detect", "photos", "--model=face,person-cf", "--threshold=-1.2")
     rows = json.loads(out)
