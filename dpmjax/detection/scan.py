@@ -69,10 +69,13 @@ def plan_pieces(
 
     plans = [plan(chain) for chain in chains.values()]
     bucket = max((each.bucket for each in plans), default=0)
-    pieces = list(chains.values())
-    if split == "packed":
-        pieces = _packed(pieces, [each.fill(bucket) for each in plans])
-    return [plan(piece, min_bucket=bucket) for piece in pieces]
+    if split != "packed":
+        return [plan(chain, min_bucket=bucket) for chain in chains.values()]
+    pieces = _packed(list(chains.values()), [each.fill(bucket) for each in plans])
+    # With the most cells first, the threads end at about the same time.
+    return sorted(
+        (plan(piece, min_bucket=bucket) for piece in pieces), key=lambda each: -each.strip_rows
+    )
 
 
 def _packed(chains: list[list[int]], fills: list[float]) -> list[list[int]]:

@@ -97,11 +97,16 @@ class Plan:
     bucket: int = dataclasses.field(metadata={"static": True})
     lanes: int = dataclasses.field(metadata={"static": True})
 
+    @property
+    def strip_rows(self) -> int:
+        """The rows of cells in all strips of all levels."""
+        return int(self.strip_passes[-1])
+
     def fill(self, bucket: int) -> float:
         """Returns the larger of the shares of a bucket's pixels and cells that the plan needs."""
         pixels = sum(3 * height * row_stride(width) for height, width in self.images.shape.tolist())
         room = capacity(bucket)
-        return max(pixels / room.pixels, int(self.strip_passes[-1]) / room.strip_rows)
+        return max(pixels / room.pixels, self.strip_rows / room.strip_rows)
 
 
 class Capacity(NamedTuple):

@@ -63,6 +63,23 @@ def slot_terms(tiles: Tiles, level: jax.Array, y: jax.Array, x: jax.Array) -> li
     return terms
 
 
+def read_tiles(
+    values: jax.Array, tiles: Tiles, level: jax.Array, corners: jax.Array, filters: jax.Array
+) -> jax.Array:
+    """Reads squares [..., 8, 8] of a map from any `corners` [..., 2], each for one filter [...]."""
+    y, x = (corners[..., axis, None] + np.arange(TILE) for axis in (0, 1))
+    down, across = slot_terms(tiles, level[..., None], y, x)
+    width = values.shape[1]
+    down, across = lax.optimization_barrier((down * width + filters[..., None], across * width))
+    return take(values.reshape(-1), down[..., None] + across[..., None, :])
+
+
+def as_slots(squares: jax.Array) -> jax.Array:
+    """Turns squares [k, tiles, 8, 8] into the tiles' slots [k, tiles * 64]."""
+    by_tile = lax.optimization_barrier(squares).reshape(*squares.shape[:2], -1)
+    return by_tile[..., Z_ORDER @ (TILE, 1)].reshape(len(squares), -1)
+
+
 def in_z_order(squares: jax.Array) -> jax.Array:
     """Turns squares [n, side, side, filters] into consecutive slots [n, side², filters]."""
     n, side, _, filters = squares.shape

@@ -42,21 +42,24 @@ def product_kernel(cells: Array, transformed: Array) -> Kernel:
 
     def kernel(addresses: jax.Array) -> tuple[jax.Array, ...]:
         n = len(addresses)
-        windows = take(cells, lax.optimization_barrier(addresses.transpose(1, 2, 0)))
-        half = _down(_WINDOW, windows)
-        points = interleaved_sum([_WINDOW[:, k, None] * half[:, None, k] for k in range(WINDOW)])
+        windows = take(cells, lax.optimization_barrier(addresses.transpose(2, 1, 0)))
+        half = _within_lines(_WINDOW, windows)
+        points = interleaved_sum([_WINDOW[:, k, None] * half[k, :, None] for k in range(WINDOW)])
         points = lax.optimization_barrier(points).reshape(WINDOW, WINDOW, n, channels)
         terms = [points[..., c, None] * transformed[:, :, None, c] for c in range(channels)]
-        half = _down(_BACK, interleaved_sum(terms)).reshape(PATCH, WINDOW, n, filters)
+        half = _within_lines(_BACK, interleaved_sum(terms)).reshape(WINDOW, PATCH, n, filters)
         # The last step writes each window's scores together, which saves a transposition.
-        columns = (half[:, k].swapaxes(0, 1)[:, :, None] for k in range(WINDOW))
-        return (interleaved_sum([_BACK[:, k, None] * each for k, each in enumerate(columns)]),)
+        rows = (half[k].swapaxes(0, 1)[:, None] for k in range(WINDOW))
+        return (interleaved_sum([_BACK[:, k, None, None] * row for k, row in enumerate(rows)]),)
 
     return kernel
 
 
-def _down(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
-    """Applies a matrix [k, 9] to the first axis of [9, 9, ...], and returns [k, 9, the rest]."""
-    rows = lax.optimization_barrier(squares).reshape(WINDOW, -1)
-    mixed = interleaved_sum([matrix[:, k, None] * rows[k] for k in range(WINDOW)])
-    return lax.optimization_barrier(mixed).reshape(len(matrix), WINDOW, -1)
+def _within_lines(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
+    """Applies a matrix [k, 9] to the second axis of [9, 9, ...], and returns [9, k, the rest].
+
+    Each line is read k times while it is in the fastest cache, which a whole square would not fit.
+    """
+    lines = lax.optimization_barrier(squares).reshape(WINDOW, WINDOW, -1)
+    terms = [matrix[:, k, None] * lines[:, None, k] for k in range(WINDOW)]
+    return lax.optimization_barrier(interleaved_sum(terms))

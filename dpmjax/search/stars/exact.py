@@ -4,7 +4,6 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array, for_each_chunk, take
@@ -12,7 +11,7 @@ from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.star import PART_SIDE
 from dpmjax.queues import Queue
 from dpmjax.scoring import maps
-from dpmjax.scoring.maps import TILE, Z_ORDER
+from dpmjax.scoring.maps import TILE
 from dpmjax.scoring.products import product_kernel
 from dpmjax.scoring.springs import Springs
 from dpmjax.search.stars.bank import NARROW_REACH, Bank, Filters
@@ -116,17 +115,7 @@ def _part_sums(scene: Scene, best_gains: jax.Array, batch: Batch) -> jax.Array:
     """Adds up the best gains of each root's parts, to [components, slots of the batch]."""
     bank = scene.bank
     level = jnp.maximum(take(scene.pyramid.levels.finer, batch.level), 0)
-    halves = batch.corner[:, None] + bank.anchors.reshape(-1, 2) // 2
-    y, x = (halves[..., axis, None] + np.arange(TILE) for axis in (0, 1))
-    down, across = maps.slot_terms(scene.sites.anchors, level[:, None, None], y, x)
-    width = best_gains.shape[1]
-    down, across = lax.optimization_barrier([
-        term.reshape(len(level), bank.components, bank.parts, TILE)
-        for term in (down * width + jnp.arange(width)[:, None], across * width)
-    ])  # fmt: skip
-    sums = reduce(jnp.add, (
-        take(best_gains.reshape(-1), down[:, :, part, :, None] + across[:, :, part, None])
-        for part in range(bank.parts)
-    ))  # fmt: skip
-    sums = lax.optimization_barrier(sums).reshape(len(level), bank.components, -1)
-    return sums[..., Z_ORDER @ (TILE, 1)].swapaxes(0, 1).reshape(bank.components, -1)
+    corners = batch.corner + bank.anchors[:, :, None] // 2
+    filters = jnp.arange(best_gains.shape[1]).reshape(bank.components, bank.parts, 1)
+    gains = maps.read_tiles(best_gains, scene.sites.anchors, level, corners, filters)
+    return maps.as_slots(reduce(jnp.add, (gains[:, part] for part in range(bank.parts))))

@@ -18,7 +18,7 @@ from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.star import PART_SIDE
 from dpmjax.queues import Queue, empty_queue
 from dpmjax.scoring import maps
-from dpmjax.scoring.maps import TILE, Z_ORDER, slot_terms
+from dpmjax.scoring.maps import TILE, Z_ORDER
 from dpmjax.search.stars.bank import Bank, Filters
 from dpmjax.search.stars.records import (
     CANDIDATES_PER_CHUNK,
@@ -33,7 +33,6 @@ State = TypeVar("State")
 
 # Sums in another order round differently. Whatever is this near a threshold is not pruned.
 ROUNDING = 1e-4
-_SHIFTS_PER_CHUNK = 6
 _GROUP = 16
 
 
@@ -105,27 +104,20 @@ class Scene(NamedTuple):
 
     def root_sums(self, blocks: jax.Array, batch: Batch) -> jax.Array:
         """Adds up a map of root blocks [slots, blocks] to [components, slots of the batch]."""
-        offsets, steps = jnp.asarray(self.bank.block_offsets), jnp.arange(TILE)
-        rows, columns = offsets.max(axis=0) // PART_SIDE + 1
+        first, end = self.bank.first_blocks[:-1], self.bank.first_blocks[1:]
 
-        def add(first: jax.Array, sums: jax.Array) -> jax.Array:
-            numbers = first + jnp.arange(_SHIFTS_PER_CHUNK)
-            shifts = PART_SIDE * jnp.stack(jnp.divmod(numbers, columns), axis=1)[:, None]
-            y, x = ((batch.corner + shifts)[..., axis, None] + steps for axis in (0, 1))
-            down, across = slot_terms(self.sites.blocks, batch.level[:, None], y, x)
-            down, across, owners = lax.optimization_barrier(
-                (down, across, (offsets == shifts).all(2))
+        def add(number: jax.Array, sums: jax.Array) -> jax.Array:
+            block = jnp.minimum(first + number, end - 1)
+            # Each block's value comes from the place that is its offset away from the root's.
+            corners = batch.corner + take(self.bank.block_offsets, block)[:, None]
+            values = maps.read_tiles(
+                blocks, self.sites.blocks, batch.level, corners, block[:, None]
             )
-            slots = lax.optimization_barrier(down[..., Z_ORDER[:, 0]] + across[..., Z_ORDER[:, 1]])
-            for shifted, own in zip(slots, owners, strict=True):
-                sums = jnp.where(own, take(blocks, shifted.reshape(-1)), sums)
-            return sums
+            return sums + jnp.where((first + number < end)[:, None, None, None], values, 0)
 
-        # Each block's value comes from the place that is its offset away from the root's.
-        empty = jnp.zeros((self.batch_tiles * TILE**2, len(offsets)), blocks.dtype)
-        start = add(jnp.zeros((), int), empty)
-        shifted = for_each_chunk(_SHIFTS_PER_CHUNK, rows * columns, _SHIFTS_PER_CHUNK, add, start)
-        return jnp.dot(self.block_owners, shifted.T, precision=lax.Precision.HIGHEST)
+        shape = self.bank.components, self.batch_tiles, TILE, TILE
+        sums = lax.fori_loop(0, jnp.max(end - first), add, jnp.zeros(shape, blocks.dtype))
+        return maps.as_slots(sums)
 
     def root_scores(self, blocks: jax.Array, batch: Batch) -> jax.Array:
         """Is `root_sums` plus the bias, and minus infinity where a root may not stand."""
