@@ -10,13 +10,15 @@ from dpmjax import TrainConfig
 
 
 def get_config() -> TrainConfig:
-    """Three runs are pooled into eight mirrored pairs, whose shapes come from the boxes."""
+    """Four runs are pooled into 24 components, whose shapes come from the boxes."""
     return TrainConfig(
         family="star",
         components=3,
-        members=3,
+        members=4,
         max_enlargement=1,
+        root_rounds=2,
         rounds=4,
+        mining_laps=0.5,
         mining_scales=2,
         mining_batch=2500,
         cache_size=14000,

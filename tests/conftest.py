@@ -59,3 +59,13 @@ def person():
 def devkit(tmp_path_factory):
     """A small drawn data set in VOC's layout, with the class "flag"."""
     return synthetic.write_devkit(tmp_path_factory.mktemp("VOC2099"))
+
+
+@pytest.fixture(scope="session")
+def data(devkit):
+    return dpmjax.load_dataset(devkit, "train")
+
+
+@pytest.fixture(scope="session")
+def unseen(devkit):
+    return dpmjax.load_dataset(devkit, "val")

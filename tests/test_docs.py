@@ -69,6 +69,16 @@ def test_the_manual_names_every_public_name_and_setting():
     assert [name for name in vars(dpmjax.TrainConfig()) if f"`{name}`" not in training] == []
 
 
+def test_imports_point_up_the_table_of_folders():
+    table = (ROOT / "docs/architecture.md").read_text().split("##")[0]
+    folders = re.findall(r"^\| `(\w+)/`", table, re.MULTILINE)
+    assert set(folders) == {path.parent.name for path in ROOT.glob("dpmjax/*/__init__.py")}
+    for rank, folder in enumerate(folders):
+        for path in (ROOT / "dpmjax" / folder).rglob("*.py"):
+            imported = re.findall(r"^\s*from dpmjax\.(\w+)", path.read_text(), re.MULTILINE)
+            assert not set(imported) & set(folders[rank + 1 :]), path
+
+
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [

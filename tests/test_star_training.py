@@ -11,9 +11,14 @@ from hypothesis import strategies as st
 import dpmjax
 from dpmjax import InputError, Star, TrainConfig
 from dpmjax.learning import negatives, positives
+from dpmjax.learning.cache import ExampleCache, NegativeKey
+from dpmjax.learning.ensemble import member_configs
+from dpmjax.learning.folds import weights_without_each_fold
 from dpmjax.learning.pipeline import Run
+from dpmjax.learning.solver import solve
 from dpmjax.learning.star_parts import place_anchors
 from dpmjax.learning.trainer import Trainer
+from dpmjax.learning.vectors import Example
 from dpmjax.learning.workdir import train_in
 
 STAR = TrainConfig(
@@ -26,17 +31,8 @@ STAR = TrainConfig(
     rounds=2,
     mining_batch=300,
     cache_size=900,
+    latent_folds=2,
 )
-
-
-@pytest.fixture(scope="module")
-def data(devkit):
-    return dpmjax.load_dataset(devkit, "train")
-
-
-@pytest.fixture(scope="module")
-def unseen(devkit):
-    return dpmjax.load_dataset(devkit, "val")
 
 
 @pytest.fixture(scope="module")
@@ -114,13 +110,42 @@ def test_pooled_members_score_as_the_best_of_them(data, unseen, tmp_path):
     config = dataclasses.replace(STAR, members=2, rounds=1, root_rounds=0, method="exact")
     model = train_in(tmp_path, data, "flag", config)
     members = [dpmjax.load_model(tmp_path / f"member-{n}/model.safetensors") for n in (1, 2)]
-    assert [len(each.components) for each in (model, *members)] == [6, 4, 2]
+    assert [len(each.components) for each in (model, *members)] == [7, 4, 3]
     for photo in unseen.photos[:3]:
         both, *each = (dpmjax.detect(m, photo.read(), threshold=-1) for m in (model, *members))
         assert both.scores[0] == pytest.approx(
             max(e.scores.max(initial=-1) for e in each), abs=1e-4
         )
-    assert model.cascade.order.shape == (6, 4) and model.regression.shape == (6, 4, 11)
+    assert model.cascade.order.shape == (7, 4) and model.regression.shape == (7, 4, 11)
+
+
+@pytest.mark.parametrize("change", [{"mirror": "none"}, {"parts": 3}])
+def test_no_member_is_symmetric_where_the_config_rules_that_out(change):
+    members = member_configs(dataclasses.replace(STAR, members=4, **change))
+    assert len(members) == 4 and len({each.seed for each in members}) == 4
+    assert {each.mirror for each in members} == {change.get("mirror", "latent")}
+
+
+def test_too_large_a_pool_is_refused_before_any_work(data, tmp_path):
+    config = dataclasses.replace(STAR, members=4, components=5)
+    with pytest.raises(InputError, match="too large a model"):
+        train_in(tmp_path, data, "flag", config)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_fold_is_placed_by_weights_that_owe_nothing_to_its_boxes():
+    # Each positive alone has one feature, so any weight on that was learned from it.
+    cache, folds = ExampleCache(6, 1, 16), np.arange(6) % 3
+    for slot, own in enumerate(np.eye(16)[2:8]):
+        cache.set_positive(slot, Example(0, own + np.eye(16)[1]))
+    cache.add_negative(NegativeKey((0,), 0), Example(0, np.eye(16)[15]))
+    problem = cache.problem(0.1, 0.1, np.zeros((1, 1), np.float32), 0.05)
+    weights = solve(problem, np.zeros((1, 16), np.float32)).weights
+    judges = weights_without_each_fold(problem, weights, folds)
+    assert len(judges) == 3 and cache.signs[:6].all()
+    for fold, [judge] in enumerate(judges):
+        np.testing.assert_allclose(judge[2:8], np.where(folds == fold, 0, 0.1), atol=2e-3)
+    assert weights_without_each_fold(problem, weights, 0 * folds)[0] is weights
 
 
 def test_a_symmetric_star_equals_its_mirror_image(data):
@@ -158,7 +183,7 @@ def test_parts_rest_inside_the_root_and_one_covers_its_peak(rows, columns, pairs
         ({"family": "tree"}, "family"),
         ({"method": "cf"}, "method"),
         ({"rounds": 0}, "rounds"),
-        ({"members": 3, "components": 4}, "too large a model"),
+        ({"latent_folds": 0}, "latent_folds"),
         ({"members": 2, "family": "hierarchy"}, "for stars alone"),
         ({"parts": 17}, "parts"),
         ({"parts": 3, "mirror": "symmetric"}, "parts must be even"),

@@ -29,16 +29,6 @@ SMALL = TrainConfig(
 
 
 @pytest.fixture(scope="module")
-def data(devkit):
-    return dpmjax.load_dataset(devkit, "train")
-
-
-@pytest.fixture(scope="module")
-def unseen(devkit):
-    return dpmjax.load_dataset(devkit, "val")
-
-
-@pytest.fixture(scope="module")
 def trained(data):
     """A finished run with a latent flip: its trainer, its rounds and its model."""
     trainer = Trainer(data, "flag", dataclasses.replace(SMALL, mirror="latent"))

@@ -108,9 +108,8 @@ def suppress_sorted(
 
         start = kept.fold(8, against_kept, alive), jnp.zeros(chunk, bool)
         _, chosen = lax.while_loop(lambda state: state[0].any(), keep_first, start)
-        return kept.extended(rows, chosen), lax.dynamic_update_slice_in_dim(
-            verdicts, chosen, first, 0
-        )
+        verdicts = lax.dynamic_update_slice_in_dim(verdicts, chosen, first, 0)
+        return kept.extended(rows, chosen), verdicts
 
     start = empty_queue(jnp.zeros_like(waiting.rows)), jnp.zeros(size + chunk, bool)
     return for_each_chunk(0, waiting.count, chunk, step, start)[1][:size]

@@ -155,11 +155,8 @@ class Detector:
 
     def pyramid_plans(self, image_shape: tuple[int, ...]) -> list[list[Plan]]:
         """Returns the pieces of each pyramid that is built for an image of some shape."""
-        shape = image_shape[0], image_shape[1]
         return [
-            lay_out(shape, tuple(search.target for search in searches), extra_octave, "packed", 1)[
-                0
-            ]
+            _shared_layout(searches, image_shape, extra_octave, 1)[0]
             for (_, extra_octave), searches in self._groups.items()
         ]
 
@@ -225,13 +222,19 @@ def _until_complete(
     return found
 
 
+def _shared_layout(
+    searches: list[ModelSearch], shape: tuple[int, ...], extra_octave: bool, batch: int
+) -> tuple[list[Plan], list[list]]:
+    targets = tuple(search.target for search in searches)
+    return lay_out((shape[0], shape[1]), targets, extra_octave, "packed", batch)
+
+
 def _search_together(
     images: list[np.ndarray], extra_octave: bool, searches: list[ModelSearch], attempt: int
 ) -> _Outcomes:
     """Runs searches on one pyramid."""
-    targets = tuple(search.target for search in searches)
-    shape, batch = (images[0].shape[0], images[0].shape[1]), len(images)
-    plans, places = lay_out(shape, targets, extra_octave, "packed", batch)
+    shape, batch = images[0].shape, len(images)
+    plans, places = _shared_layout(searches, shape, extra_octave, batch)
 
     def visit(pyramid: Pyramid, index: int) -> list:
         piece = Piece(pyramid, {}, batch)
@@ -246,9 +249,8 @@ def _search_together(
         return lambda pyramid, index: [second(pyramid, index) for second in visits]
 
     stacked = np.concatenate(images) if batch > 1 else images[0]
-    found = scan(
-        stacked, plans, visit, revisit if any(each.revisits for each in searches) else None
-    )
+    twice = any(each.revisits for each in searches)
+    found = scan(stacked, plans, visit, revisit if twice else None)
     tables = [plan.levels for plan in plans]
     return {
         search: search.finish(shape, tables, [piece[i] for piece in found], batch)

@@ -75,9 +75,9 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
         method = settings.method
         super().__init__(model, settings, partial(HierarchyTarget, exact=method == "exact"))
         views, depth = self.model.views, model.geometries[0].depth
-        self._numbers = self.components_of(np.arange(len(views))).tolist()
+        self._numbers = model.view_components.tolist()
         self._views = OnEachDevice(views)
-        self._no_hits = Hits.none(model.geometries[0].parts, depth)
+        self._no_hits = Hits.none(model.geometries[0].filter_count, depth)
         enlarges = (settings.min_size or math.inf) < max(model.native_heights)
         self.extra_octave = False if enlarges else None
         self._stages = np.full((len(model.components), depth - 1), -np.inf, np.float32)
@@ -87,10 +87,6 @@ class HierarchySearch(ModelSearch[Hierarchy, list[Searched]]):
             codebook = codebook_of(model)
             self._encoding = quantisation(codebook)
             self._tables = OnEachDevice([_lookup_table(codebook, each.filters) for each in views])
-
-    def components_of(self, views: np.ndarray) -> np.ndarray:
-        """See `ModelSearch`."""
-        return views.astype(int) // (1 + self.model.mirror)
 
     def visit(self, piece: Piece, places: list[Tiles], attempt: int = 0) -> list[Searched]:
         """See `ModelSearch`."""

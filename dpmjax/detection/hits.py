@@ -73,8 +73,5 @@ def survivors(
         slots *= 16
     padded = np.zeros((slots, 4), np.float32)
     padded[: len(order)] = boxes[order]
-    return order[
-        np.asarray(_suppress_sorted(padded, len(order), overlap=overlap, covered=covered))[
-            : len(order)
-        ]
-    ]
+    kept = _suppress_sorted(padded, len(order), overlap=overlap, covered=covered)
+    return order[np.asarray(kept)[: len(order)]]

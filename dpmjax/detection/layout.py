@@ -66,22 +66,17 @@ class Target(abc.ABC, Generic[Structure]):
 
 @functools.lru_cache(maxsize=128)
 def lay_out(
-    photo_shape: tuple[int, int],
+    shape: tuple[int, int],
     targets: tuple[Target, ...],
-    extra_octave: bool = False,
-    split: Split = "packed",
-    batch: int = 1,
+    extra_octave: bool,
+    split: Split,
+    batch: int,
 ) -> tuple[list[Plan], list[list[Any]]]:
     """Returns the pieces of a photo's pyramid, and the targets' places, indexed [piece][target]."""
-    roots = [(target, target.root_levels(photo_shape)) for target in targets]
+    roots = [(target, target.root_levels(shape)) for target in targets]
     levels = set().union(*(target.with_part_levels(numbers) for target, numbers in roots))
     plans = plan_pieces(
-        photo_shape,
-        levels,
-        targets[0].per_octave,
-        extra_octave=extra_octave,
-        split=split,
-        batch=batch,
+        shape, levels, targets[0].per_octave, extra_octave=extra_octave, split=split, batch=batch
     )
     return plans, [
         [target.places(plan.levels, numbers, plan.bucket) for target, numbers in roots]

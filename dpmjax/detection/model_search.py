@@ -15,6 +15,7 @@ from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.hits import Hits
 from dpmjax.detection.layout import Target, lay_out
+from dpmjax.detection.scan import Split
 from dpmjax.detection.settings import Settings
 from dpmjax.detection.voting import lowest_voter, voted_boxes
 from dpmjax.features.plan import Levels, Plan
@@ -93,10 +94,8 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
     ) -> tuple[list[Plan], list[Any]]:
         """Returns the pieces that this search alone needs in a photo, and its places in each."""
         target = dataclasses.replace(self.target, steps=steps)
-        plans, places = lay_out(
-            (shape[0], shape[1]), (target,), bool(self.extra_octave),
-            "chains" if steps else "packed",
-        )  # fmt: skip
+        split: Split = "chains" if steps else "packed"
+        plans, places = lay_out((shape[0], shape[1]), (target,), bool(self.extra_octave), split, 1)
         return plans, [own for [own] in places]
 
     @abc.abstractmethod
@@ -170,15 +169,11 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
             scores=hits.scores,
             labels=np.full(len(hits), self.model.label),
             parts=hits.filters[:, 1:],
-            components=self.components_of(hits.views),
+            components=self.model.view_components[hits.views],
             partial_scores=hits.partial_scores,
             probabilities=probabilities(self.model, hits.scores),
             **work,
         )
-
-    def components_of(self, views: np.ndarray) -> np.ndarray:
-        """Returns the number of the component that each view shows."""
-        return views.astype(int)
 
 
 def probabilities(model: Model, scores: np.ndarray) -> np.ndarray:

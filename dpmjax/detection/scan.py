@@ -121,13 +121,8 @@ def scan(
         plan = plans[index]
         if index in held:
             return visitor(Pyramid(held[index], plan.levels, plan.lanes), index)
-        pixels, cells = _fill_buffers(
-            photo,
-            plan,
-            Buffers(
-                *(spares.take(shape, partial(np.zeros, shape, np.float32)) for shape in shapes)
-            ),
-        )
+        used = (spares.take(shape, partial(np.zeros, shape, np.float32)) for shape in shapes)
+        pixels, cells = _fill_buffers(photo, plan, Buffers(*used))
         result = visitor(Pyramid(cells, plan.levels, plan.lanes), index)
         spares.give(pixels.shape, pixels)
         if hold:

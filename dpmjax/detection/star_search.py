@@ -95,7 +95,7 @@ class StarSearch(ModelSearch[Star, Harvest]):
     def __init__(self, model: Star, settings: Settings) -> None:
         model.check()
         super().__init__(model, settings, StarTarget)
-        filters = 1 + len(model.geometries[0].anchors)
+        filters = model.geometries[0].filter_count
         self._no_hits = Hits.none(filters, filters)
         sizes = zip(self.target.min_sizes, model.geometries, strict=True)
         finest_cell = min(size / each.shape[0] for size, each in sizes)

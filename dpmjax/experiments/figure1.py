@@ -62,7 +62,7 @@ def _score_maps(model: Hierarchy, image: np.ndarray) -> list[np.ndarray]:
     def visit(pyramid: Pyramid, index: int) -> list[tuple[float, list[np.ndarray]]]:
         results = []
         for view, (found, _) in enumerate(search.visit(Piece(pyramid, {}), places[index])):
-            component, roots = model.views[view], places[index][view // (1 + model.mirror)]
+            component, roots = model.views[view], places[index][model.view_components[view]]
             if roots.count:
                 level = int(found.levels[found.scores.argmax()])
                 first = np.asarray(roots.locate(jnp.arange(roots.capacity))[1])

@@ -45,9 +45,7 @@ class Study:
 
     def __init__(self, command: Command, name: str) -> None:
         flag = command.flag
-        flag(
-            flags.DEFINE_string, "data", None, "An INRIA folder, a VOC devkit or dlib's XML files."
-        )
+        flag(flags.DEFINE_string, "data", None, "The data set, such as INRIA or a VOC devkit.")
         flag(flags.DEFINE_string, "train_split", None, "Default: train, or else trainval.")
         flag(flags.DEFINE_string, "test_split", None, "Default: test, or else val.")
         flag(flags.DEFINE_list, "label", [], "The classes. Default: the models', or else all.")

@@ -110,13 +110,9 @@ def entries(folder: Path) -> dict[str, Path]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     shown: dict[str, Path] = {}
     for path in paths:
-        # Where two names differ only in case, both must be listed.
-        if not path.name.startswith("."):
-            shown[
-                f"{path.name.lower()}/{path.name}"
-                if path.name.lower() in shown
-                else path.name.lower()
-            ] = path
+        if not (name := path.name.lower()).startswith("."):
+            # Where two names differ only in case, both must be listed.
+            shown[f"{name}/{path.name}" if name in shown else name] = path
     return shown
 
 

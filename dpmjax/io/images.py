@@ -15,23 +15,10 @@ from dpmjax.io.files import PathLike, naming, write_file
 
 # Pillow opens many more, some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-IMAGE_SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".tif",
-        ".tiff",
-        ".bmp",
-        ".gif",
-        ".ppm",
-        ".pgm",
-        ".pnm",
-    ]
-)
+IMAGE_SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif",
+    ".ppm", ".pgm", ".pnm",
+})  # fmt: skip
 
 
 def read_image(path: PathLike) -> np.ndarray:
@@ -44,10 +31,9 @@ def read_image(path: PathLike) -> np.ndarray:
 def image_shape(path: PathLike) -> tuple[int, int]:
     """Returns the height and width of an image as it is shown. Most formats need no decoding."""
     with _opened(path) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
         # Pillow turns a TIFF itself, and reports the size that results.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in range(
-            5, 9
-        )
+        turned = image.format != "TIFF" and orientation in range(5, 9)
         return image.size if turned else (image.height, image.width)
 
 

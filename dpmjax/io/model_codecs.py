@@ -89,14 +89,10 @@ def _needs_version_3(model: Model) -> bool:
 
 def _extras(model: Model, arrays: Arrays) -> dict[str, Any]:
     """Reads the optional arrays that both families have."""
-    if isinstance(model, Star):
-        views, filters = len(model.components), 1 + len(model.geometries[0].anchors)
-    else:
-        views, filters = len(model.components) * (1 + model.mirror), model.geometries[0].parts
     words = len(np.atleast_1d(arrays.get("codebook", 0)))
     require(1 <= words <= MAX_CODEWORDS, "codebook")
     shapes = {
-        "regression": (views, 4, 2 * filters + 1),
+        "regression": (len(model.view_components), 4, 2 * model.geometries[0].filter_count + 1),
         "codebook": (words, model.channels),
         "logistic": (2,),
     }

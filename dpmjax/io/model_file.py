@@ -43,10 +43,8 @@ def codebook_of(model: Model) -> np.ndarray:
 
 
 def bundled_models() -> dict[str, Path]:
-    """Returns the bundled models' files by name. "person" is "person-cf" unless it has its own."""
-    files = {path.stem: path for path in _BUNDLED.glob("*.safetensors")}
-    short_names = {name.removesuffix("-cf"): path for name, path in files.items()}
-    return dict(sorted((short_names | files).items()))
+    """Returns the bundled models' files by name."""
+    return dict(sorted((path.stem, path) for path in _BUNDLED.glob("*.safetensors")))
 
 
 def load_model(source: PathLike) -> Model:

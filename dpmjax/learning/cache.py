@@ -51,7 +51,7 @@ class ExampleCache:
         self._write(slot, example, 1)
 
     def offer_positive(self, slot: int, example: Example, weights: np.ndarray) -> bool:
-        """Replaces it only if the new one scores higher, so that the objective never rises."""
+        """Replaces it only if the new one scores higher: a search may miss the old one."""
         new = weights[example.component] @ example.features
         better = not self.signs[slot] or new > weights[self.components[slot]] @ self.features[slot]
         if better:

@@ -6,7 +6,9 @@ import math
 from dpmjax.errors import InputError
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, AnyGeometry
 from dpmjax.models.hierarchy import Geometry, Hierarchy
-from dpmjax.models.star import MAX_COMPONENTS, MAX_PARTS, PART_SIDE, Star, StarGeometry
+from dpmjax.models.star import MAX_PARTS, PART_SIDE, Star, StarGeometry
+
+MAX_ASPECTS = 8
 
 
 @dataclasses.dataclass
@@ -54,10 +56,12 @@ class TrainConfig:
         parts: The number of parts in each component of a star.
         root_rounds: The rounds of latent updates before a star gets its parts.
         root_scale: A factor on the area of roots that are chosen from the data.
-        members: How many stars, with ever larger roots, to train and pool into one model.
+        members: How many stars, each of another design, to train and pool into one model.
         min_size: The height in pixels of the smallest object that the model seeks.
         mining_laps: The most passes over the photos that a round before the last mines.
         box_regression: Whether the model refines its boxes, from its parts and by voting.
+        latent_folds: Latent updates split the photos into this many folds, and place each fold's
+            boxes with weights learned from the others. With 1 they use the model's own.
     """
 
     components: int | None = None
@@ -101,6 +105,7 @@ class TrainConfig:
     min_size: float | None = None
     mining_laps: float | None = None
     box_regression: bool = True
+    latent_folds: int | None = None
 
     def check(self) -> None:
         """Raises an error that names the first setting out of range."""
@@ -130,12 +135,6 @@ class TrainConfig:
                 raise InputError("a star's config.root_rows and config.root_columns are at least 3")
             if self.mirror == "symmetric" and self.parts % 2:
                 raise InputError("config.parts must be even in a symmetric star")
-            # The second member has one component less.
-            if (
-                self.members > 1
-                and 2 * (self.members * (self.components or 0) - 1) > MAX_COMPONENTS
-            ):
-                raise InputError("config.members and config.components make too large a model")
             self.hierarchy(shape, 1)
         elif self.members > 1:
             raise InputError("config.members is for stars alone")
@@ -154,7 +153,7 @@ class TrainConfig:
 
 
 _RANGES = {
-    "components": (1, 8),
+    "components": (1, MAX_ASPECTS),
     "max_root_cells": (9, 100),
     "overhang": (0, 0.5),
     "max_enlargement": (1, 8),
@@ -179,7 +178,8 @@ _RANGES = {
     "parts": (1, MAX_PARTS),
     "root_scale": (0.25, 4),
     "min_size": (4, 10**4),
-    "members": (1, 3),
+    "members": (1, 4),
     "root_rounds": (0, 1000),
+    "latent_folds": (1, 20),
     "mining_laps": (0.01, 1000),
 }

@@ -5,44 +5,43 @@ components', so pooling them finds what any of the runs finds.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning.calibration import with_cascade
-from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.config import MAX_ASPECTS, TrainConfig
+from dpmjax.learning.recipes import RECIPES
+from dpmjax.learning.survey import survey
 from dpmjax.models.families import Model
-from dpmjax.models.star import Star
+from dpmjax.models.star import MAX_COMPONENTS, Star
 
-# For each member: the change in the number of components, and the factor on the roots' area.
-_VARIANTS = ((0, 1.0), (-1, 1.45), (0, 2.0))
 _CALIBRATION_PHOTOS = 100
 
 
-def member_configs(config: TrainConfig) -> list[TrainConfig]:
-    """Returns each run's settings. They differ in their roots, and in the photos set aside."""
-    return [
-        dataclasses.replace(
-            config,
-            members=1,
-            seed=config.seed + number,
-            components=config.components and max(config.components + more, 1),
-            root_scale=min(config.root_scale * scale, 4),
-            method=config.method or "exact",
-        )
-        for number, (more, scale) in enumerate(_VARIANTS[: config.members])
-    ]
+class _Variant(NamedTuple):
+    """How a member departs from the config. The less alike the members, the more a pool gains."""
+
+    more_components: int
+    root_scale: float
+    symmetric: bool = False
 
 
-def pooled(members: Sequence[Model], data: Dataset) -> Star:
-    """Joins trained stars, and learns the cascade of the whole.
+_VARIANTS = _Variant(0, 1), _Variant(1, 1.25, symmetric=True), _Variant(1, 0.67), _Variant(0, 1.45)
+
+
+def train_pool(
+    data: Dataset, label: str, config: TrainConfig, train: Callable[[int, TrainConfig], Model]
+) -> Star:
+    """Joins the stars that `train(number from 1, settings)` makes, and learns their cascade.
 
     Every photo has taught some member, so the working point and the probabilities are the means
     of those that each found on its own unseen photos.
     """
-    stars = cast(Sequence[Star], members)
+    stars = [cast(Star, train(n, each)) for n, each in enumerate(member_configs(config), 1)]
     regressions = [each.regression for each in stars if each.regression is not None]
     model = dataclasses.replace(
         stars[0],
@@ -51,4 +50,28 @@ def pooled(members: Sequence[Model], data: Dataset) -> Star:
         logistic=np.mean([np.asarray(each.logistic) for each in stars], axis=0),
         threshold=round(float(np.mean([each.threshold for each in stars])), 2),
     )
-    return with_cascade(model, data.spread(_CALIBRATION_PHOTOS))
+    return with_cascade(model, survey(data, label).data.spread(_CALIBRATION_PHOTOS))
+
+
+def member_configs(config: TrainConfig) -> list[TrainConfig]:
+    """Returns each run's settings. They differ in their roots, and in the photos set aside."""
+    recipe = RECIPES["star"]
+    mirror = config.mirror or recipe.mirror
+    may_be_symmetric = mirror != "none" and config.parts % 2 == 0
+    members = [
+        dataclasses.replace(
+            config,
+            members=1,
+            seed=config.seed + number,
+            components=config.components and config.components + variant.more_components,
+            root_scale=float(np.clip(config.root_scale * variant.root_scale, 0.25, 4)),
+            mirror="symmetric" if variant.symmetric and may_be_symmetric else mirror,
+            method=config.method or "exact",
+        )
+        for number, variant in enumerate(_VARIANTS[: config.members])
+    ]
+    counts = [each.components or recipe.most_components for each in members]
+    views = sum(n * (1 + (e.mirror == "latent")) for n, e in zip(counts, members, strict=True))
+    if views > MAX_COMPONENTS or max(counts) > MAX_ASPECTS:
+        raise InputError("config.members and config.components make too large a model")
+    return members

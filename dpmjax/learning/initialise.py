@@ -29,6 +29,11 @@ class Design(NamedTuple):
     groups: np.ndarray
     min_size: float | None
 
+    @property
+    def native_height(self) -> int:
+        """The least height in pixels at which no component needs an enlarged image."""
+        return max(each.native_height for each in self.geometries)
+
 
 def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     """Shares boxes [n, 4] equally between components by aspect ratio, and shapes each root."""

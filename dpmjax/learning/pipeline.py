@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from dpmjax.evaluation.curves import Curve
 from dpmjax.io.dataset import Dataset
 from dpmjax.learning import calibration
 from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.ensemble import member_configs, pooled
+from dpmjax.learning.ensemble import train_pool
 from dpmjax.learning.regression import learn_regression
 from dpmjax.learning.survey import survey
 from dpmjax.learning.trainer import Round, Trainer
@@ -43,8 +42,12 @@ def train(
     config = config or TrainConfig()
     config.check()
     if config.members > 1:
-        each = partial(train, data, label, on_round=on_round, quiet=quiet)
-        return pooled(list(map(each, member_configs(config))), survey(data, label).data)
+        return train_pool(
+            data,
+            label,
+            config,
+            lambda _, each: train(data, label, each, on_round=on_round, quiet=quiet),
+        )
     run = Run(data, label, config, quiet=quiet)
     for result in run.rounds():
         if on_round:

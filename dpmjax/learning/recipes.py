@@ -16,6 +16,7 @@ class Recipe(NamedTuple):
     max_root_cells: int
     mining_steps: int
     mining_laps: float | None
+    latent_folds: int
     c: float
     negatives_per_photo: int
     boxes_per_component: int
@@ -30,6 +31,7 @@ RECIPES = {
         max_root_cells=30,
         mining_steps=3,
         mining_laps=None,
+        latent_folds=1,
         c=0.002,
         negatives_per_photo=8,
         boxes_per_component=80,
@@ -43,6 +45,7 @@ RECIPES = {
         max_root_cells=48,
         mining_steps=8,
         mining_laps=1,
+        latent_folds=6,
         c=0.005,
         negatives_per_photo=24,
         boxes_per_component=36,

@@ -63,13 +63,11 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
     depth = config.depth or (
         3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
     )
-    recipe, names = (
-        RECIPES[config.family],
-        ("mirror", "max_root_cells", "mining_steps", "mining_laps"),
-    )
+    recipe = RECIPES[config.family]
+    names = "mirror", "max_root_cells", "mining_steps", "mining_laps", "latent_folds"
     return dataclasses.replace(
         config,
-        **{name: getattr(config, name) or getattr(recipe, name) for name in names},
+        **{name: getattr(recipe, name) for name in names if getattr(config, name) is None},
         depth=depth,
         max_enlargement=config.max_enlargement
         or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
@@ -81,9 +79,8 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
 def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, int]:
     """Sizes the cache for examples of `width` features. Also returns how many boxes fit in it."""
     # Resuming holds the cache twice for a moment, and the rest of the process needs room too.
-    rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // (
-        width * np.dtype(np.float16).itemsize
-    )
+    row_bytes = width * np.dtype(np.float16).itemsize
+    rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // row_bytes
     positives = min(boxes, rows // 3)
     negatives = config.cache_size or min(
         max(16000, 2 * positives, config.mining_batch or 0), rows - positives

@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,10 +29,12 @@ from dpmjax.learning import initialise, negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.checkpoint import State
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.folds import weights_without_each_fold
 from dpmjax.learning.recipes import RECIPES
-from dpmjax.learning.solver import solve
+from dpmjax.learning.selection import Positive, select
+from dpmjax.learning.solver import Problem, solve
 from dpmjax.learning.star_parts import with_parts
-from dpmjax.learning.survey import budgeted, completed
+from dpmjax.learning.survey import completed
 from dpmjax.learning.vectors import Example, HierarchyLayout, Layout, StarLayout
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star, StarGeometry
@@ -58,14 +60,6 @@ class Round(NamedTuple):
     seconds: float
 
 
-class _Positive(NamedTuple):
-    """A box, with its slot in the cache and its first component."""
-
-    slot: int
-    component: int
-    box: np.ndarray
-
-
 class Trainer:
     """The state of one run. `rounds` advances it.
 
@@ -81,68 +75,42 @@ class Trainer:
     """
 
     def __init__(self, data: Dataset, label: str, config: TrainConfig) -> None:
-        self.label, self.notes = class_name(label), []
-        labelled = [(photo, box) for photo in data.photos for box in photo.clear_boxes(label)]
-        boxes = np.array([box for _, box in labelled])
+        self.label = class_name(label)
+        boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
         config, self._recipe = completed(config, boxes), RECIPES[config.family]
-        geometries, groups, self._min_size = initialise.design(boxes, config)
-        star = config.family == "star"
-        layout: Layout = (StarLayout if star else HierarchyLayout)(
-            geometries, cast(str, config.mirror), config.coarse_emphasis
+        self._design = design = initialise.design(boxes, config)
+        star, mirror = config.family == "star", cast(str, config.mirror)
+        whole = (StarLayout if star else HierarchyLayout)(
+            design.geometries, mirror, config.coarse_emphasis
         )
-        native = max(each.native_height for each in geometries)
+        self._positives, self.config, self.notes = select(data, label, design, config, whole.width)
+        self.usable = sum(map(len, self._positives.values()))
+        self._batch = cast(int, self.config.mining_batch)
         self._first_with_parts = 1 + star * config.root_rounds
         self.last_round = self._first_with_parts - 1 + config.rounds
-
-        lever = "config.min_size" if config.min_size else "config.max_enlargement"
-        reached = [
-            row for row, (box, group) in enumerate(zip(boxes, groups, strict=True))
-            if positives.within_reach(geometries[group], box, self._min_size)
-        ]  # fmt: skip
-        if not reached:
-            raise InputError(
-                f"{data.name}: every box is too small for the model: {lever} lowers its "
-                "smallest size"
-            )
-        if len(reached) < len(boxes):
-            self.notes.append(
-                f"{len(boxes) - len(reached)} boxes are too small for a model that starts at "
-                f"{self._min_size or native:g} pixels high: {lever} lowers that"
-            )
-        self.config, self.usable = budgeted(config, len(reached), layout.width)
-        if self.usable < len(reached):
-            self.notes.append(f"{len(reached) - self.usable} boxes do not fit in config.memory_gb")
-        self._positives: dict[Photo, list[_Positive]] = {}
-        for slot in range(self.usable):
-            row = reached[slot * len(reached) // self.usable]
-            photo, box = labelled[row]
-            self._positives.setdefault(photo, []).append(_Positive(slot, int(groups[row]), box))
-        if star:
-            roots = tuple(config.hierarchy(each.shape, 1) for each in geometries)
-            layout = HierarchyLayout(roots, layout.mirror)
-        self._use(layout)
-        self._batch = cast(int, self.config.mining_batch)
+        roots = tuple(config.hierarchy(each.shape, 1) for each in design.geometries)
+        self._use(HierarchyLayout(roots, mirror) if star else whole)
 
         if not any(photo.exhaustive for photo in data.photos):
             self.notes.append("no photo is known to be fully labelled, so negatives come from all")
         small = np.percentile(boxes[:, 3] - boxes[:, 1], 5)
-        backgrounds = negatives.backgrounds_of(data, small / native)
+        backgrounds = negatives.backgrounds_of(data, small / design.native_height)
         random = np.random.default_rng(config.seed)
         self._backgrounds = [backgrounds[i] for i in random.permutation(len(backgrounds))]
         self._visits = 0
         # Faint random filters make the first negatives a random sample.
-        shape = len(geometries), self.layout.width
+        shape = len(design.geometries), self.layout.width
         self.weights = 1e-5 * random.standard_normal(shape, np.float32)
         self.history: list[Figures] = []
 
     @property
     def model(self) -> Model:
         """The model after the last finished round."""
-        return self._model(locked=len(self.history) <= 1)
+        return self._model(self._locked() if len(self.history) <= 1 else self.weights)
 
-    def search(self, locked: bool = False) -> ModelSearch:
-        """Returns the search that training uses, with the present weights."""
-        model = self._model(locked)
+    def search(self, weights: np.ndarray | None = None) -> ModelSearch:
+        """Returns the search that training uses, by default with the present weights."""
+        model = self._model(self.weights if weights is None else weights)
         method = "exact" if isinstance(model, Star) else self.config.inference
         options: Options = {"method": method, "threshold": self._recipe.hard}
         return search_for(model, settings_for(model, options))
@@ -151,15 +119,12 @@ class Trainer:
         """Runs the remaining rounds one by one."""
         start = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
         for number in range(len(self.history), self.last_round + 1):
-            if number == 1:
-                # A warped crop is no placement that detection could find, so it is never kept.
-                self._cache.signs[: self.usable] = 0
             if number == self._first_with_parts:
                 self._free_parts()
             moved = self._update_positives() if number else self._warp_positives()
             figures: Figures = {
                 "number": number,
-                "objective": self._mine_and_solve(locked=not number),
+                "objective": self._mine_and_solve(),
                 "positives": int(np.sum(self._cache.signs > 0)),
                 "moved": moved,
                 "negatives": self._cache.negatives,
@@ -183,7 +148,8 @@ class Trainer:
         """Goes on from the `state` of a trainer with the same data and settings."""
         if "anchors" in state:
             pairs = zip(self.layout.geometries, state["anchors"].tolist(), strict=True)
-            self._use_stars([StarGeometry(each.shape, tuple(map(tuple, at))) for each, at in pairs])
+            geometries = (StarGeometry(each.shape, tuple(map(tuple, at))) for each, at in pairs)
+            self._use(self._stars(geometries))
         self._cache.restore(state)
         self.weights, self._visits = state["weights"], int(state["visits"])
         self.history = json.loads(state["history"].item())
@@ -193,25 +159,26 @@ class Trainer:
         slots = self.usable, cast(int, self.config.cache_size)
         self.layout, self._cache = layout, ExampleCache(*slots, layout.width)
 
-    def _use_stars(self, geometries: list[StarGeometry]) -> None:
-        self._use(StarLayout(tuple(geometries), self.layout.mirror, self.config.coarse_emphasis))
+    def _stars(self, geometries: Iterable[StarGeometry]) -> StarLayout:
+        return StarLayout(tuple(geometries), self.layout.mirror, self.config.coarse_emphasis)
 
     def _free_parts(self) -> None:
         config = self.config
         if config.family == "star":
             rigid = self.layout.components(self.weights)
             stars = [with_parts(each, config.parts, config.mirror == "symmetric") for each in rigid]
-            self._use_stars([each.geometry for each in stars])
+            self._use(self._stars(each.geometry for each in stars))
             self.weights = self.layout.weights(stars)
         floor = self.layout.floor(config.initial_spring)
         self.weights[:, : floor.shape[1]] = floor
 
-    def _model(self, locked: bool) -> Model:
-        weights = self.weights.copy()
-        if locked:
-            floor = self.layout.floor(_LOCKED_SPRING)
-            weights[:, : floor.shape[1]] = floor
-        min_size = self._min_size
+    def _locked(self) -> np.ndarray:
+        """Returns the weights with springs that keep every part at rest, as in round 0."""
+        floor = self.layout.floor(_LOCKED_SPRING)
+        return np.concatenate([floor, self.weights[:, floor.shape[1] :]], axis=1)
+
+    def _model(self, weights: np.ndarray) -> Model:
+        min_size = self._design.min_size
         if self.config.family == "star" and not isinstance(self.layout, StarLayout):
             # Alone, the roots could run an octave finer than they will with parts.
             min_size = min_size or CELL_SIZE * min(each.shape[0] for each in self.layout.geometries)
@@ -220,28 +187,30 @@ class Trainer:
             weights, label=self.label, min_size=min_size, levels_per_octave=per_octave
         )
 
-    def _for_each_positive(
-        self, what: str, place: Callable[[int, np.ndarray, np.ndarray], Example | None]
+    def _placed(
+        self, what: str, place: Callable[[np.ndarray, list[Positive]], list[Example | None]]
     ) -> Iterator[tuple[int, Example]]:
-        """Yields the slot and `place(first component, image, box)` of each box that gets one."""
+        """Yields the slot and example of each box that `place(image, its positives)` gives one."""
 
-        def visit(photo: Photo) -> list[tuple[int, Example | None]]:
+        def visit(photo: Photo) -> list[tuple[int, Example]]:
             with naming(photo.path):
                 image = photo.read()
-                return [
-                    (slot, place(component, image, np.asarray(clip_boxes(box, image.shape))))
-                    for slot, component, box in self._positives[photo]
+                own = [
+                    each._replace(box=np.asarray(clip_boxes(each.box, image.shape)))
+                    for each in self._positives[photo]
                 ]
+                pairs = zip(own, place(image, own), strict=True)
+                return [(each.slot, example) for each, example in pairs if example]
 
         for results in progress(on_all_hosts(visit, self._positives), what, len(self._positives)):
-            yield from ((slot, example) for slot, example in results if example is not None)
+            yield from results
 
     def _warp_positives(self) -> int:
-        def place(component: int, image: np.ndarray, box: np.ndarray) -> Example:
-            return initialise.warped_example(self.layout, component, image, box)
+        def place(image: np.ndarray, own: list[Positive]) -> list[Example | None]:
+            return [initialise.warped_example(self.layout, n, image, box) for _, n, box in own]
 
         cache = self._cache
-        for slot, example in self._for_each_positive("first positives", place):
+        for slot, example in self._placed("first positives", place):
             cache.set_positive(slot, example)
         if self.config.mirror == "latent":
             for group in np.unique(cache.components[: self.usable]).tolist():
@@ -251,37 +220,48 @@ class Trainer:
         return self.usable
 
     def _update_positives(self) -> int:
-        search, overlap = self.search(), self.config.positive_overlap
+        cache, overlap = self._cache, self.config.positive_overlap
+        # A photo's boxes look alike, so they share a fold.
+        sizes = list(map(len, self._positives.values()))
+        folds = np.repeat(np.arange(len(sizes)) % cast(int, self.config.latent_folds), sizes)
+        judges = weights_without_each_fold(self._problem(), self.weights, folds)
+        searches = list(map(self.search, judges))
+        if len(self.history) == 1:
+            # A warped crop is no placement that detection could find, so it is never kept.
+            cache.signs[: self.usable] = 0
 
         def best(pyramid: Pyramid, hits: Hits) -> Example:
             return self.layout.examples(pyramid, hits[:1])[0]
 
-        def place(_: int, image: np.ndarray, box: np.ndarray) -> Example | None:
-            return positives.search_box(search, image, box, overlap, best)
+        def place(image: np.ndarray, own: list[Positive]) -> list[Example | None]:
+            search = searches[folds[own[0].slot]]
+            return [positives.search_box(search, image, each.box, overlap, best) for each in own]
 
-        placed = self._for_each_positive("latent positives", place)
-        moved = sum(self._cache.offer_positive(*each, self.weights) for each in placed)
-        if not self._cache.signs[: self.usable].any():
+        placed = self._placed("latent positives", place)
+        moved = sum(cache.offer_positive(slot, new, judges[folds[slot]]) for slot, new in placed)
+        if not cache.signs[: self.usable].any():
             raise InputError(
                 "the model fits none of the boxes: change the root's shape, or lower "
                 "config.positive_overlap"
             )
         return moved
 
-    def _mine_and_solve(self, locked: bool) -> float:
-        config, cache = self.config, self._cache
-        floor = self.layout.floor(config.min_spring)
+    def _problem(self) -> Problem:
+        config, c = self.config, cast(float, self.config.c)
         # With too little weight on the positives, the cheapest model calls everything background.
         # With more than the cached negatives can balance, it calls everything an object.
         mass = min(_POSITIVE_MASS, self._batch / 3)
         weight = config.positive_weight or max(mass / self.usable, 2)
-        c, objective = cast(float, config.c), 0.0
+        return self._cache.problem(c * weight, c, self.layout.floor(config.min_spring), _SMOOTHING)
+
+    def _mine_and_solve(self) -> float:
+        config, cache, objective = self.config, self._cache, 0.0
         laps = config.mining_laps if len(self.history) < self.last_round else None
         last_visit = self._visits + (laps or math.inf) * len(self._backgrounds)
         for _ in range(cast(int, config.mining_steps)):
-            saw_all = self._mine(self.search(locked), last_visit - self._visits)
-            problem = cache.problem(c * weight, c, floor, _SMOOTHING)
-            solution = solve(problem, self.weights)
+            search = self.search(self.weights if self.history else self._locked())
+            saw_all = self._mine(search, last_visit - self._visits)
+            solution = solve(self._problem(), self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
             cache.evict(solution.scores, self._recipe.easy, self._batch)
             if self._visits >= last_visit or (saw_all and objective < _CONVERGED_GROWTH * before):

@@ -12,9 +12,8 @@ from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import load_model, save_model
 from dpmjax.learning.checkpoint import load_checkpoint, save_checkpoint
 from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.ensemble import member_configs, pooled
+from dpmjax.learning.ensemble import train_pool
 from dpmjax.learning.pipeline import Outcome, Run
-from dpmjax.learning.survey import survey
 from dpmjax.models.families import Model
 from dpmjax.plots.model import draw_model
 from dpmjax.plots.saving import save_figure
@@ -59,10 +58,12 @@ def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Mo
         return load_model(folder / MODEL_FILE)
 
     if config.members > 1:
-        _write_json(folder / _SETTINGS_FILE, settings)
-        numbered = enumerate(member_configs(config), 1)
-        members = [train_in(folder / f"member-{n}", data, label, each) for n, each in numbered]
-        model = pooled(members, survey(data, label).data)
+
+        def train_member(number: int, own: TrainConfig) -> Model:
+            _write_json(folder / _SETTINGS_FILE, settings)
+            return train_in(folder / f"member-{number}", data, label, own)
+
+        model = train_pool(data, label, config, train_member)
         save_figure(draw_model(model), folder / _PICTURE_FILE)
         save_model(model, folder / MODEL_FILE)
         return model

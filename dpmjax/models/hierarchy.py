@@ -68,6 +68,11 @@ class Geometry:
         return parts_at(self.depth - 1).stop
 
     @property
+    def filter_count(self) -> int:
+        """The same, under the name that both families have."""
+        return self.parts
+
+    @property
     def reach(self) -> int:
         """How many cells a child may move from its anchor."""
         return self.window // 2
@@ -214,6 +219,11 @@ class Hierarchy:
         if not self.mirror:
             return self.components
         return tuple(view for each in self.components for view in (each, each.mirrored()))
+
+    @property
+    def view_components(self) -> np.ndarray:
+        """[views] the number of the component that each view shows."""
+        return np.arange(len(self.components)).repeat(1 + self.mirror)
 
     @property
     def channels(self) -> int:

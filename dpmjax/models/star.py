@@ -18,7 +18,7 @@ from dpmjax.features.plan import CELL_SIZE
 PART_SIDE = 6
 MAX_ROOT_SIDE = 36
 MAX_PARTS = 16
-MAX_COMPONENTS = 16
+MAX_COMPONENTS = 32
 MAX_REACH = 64
 MIN_SPRING = 1e-6
 PCA_CHANNELS = 6
@@ -56,6 +56,11 @@ class StarGeometry:
     def depth(self) -> int:
         """The number of resolutions."""
         return 2
+
+    @property
+    def filter_count(self) -> int:
+        """The number of filters, the root included."""
+        return 1 + len(self.anchors)
 
     @property
     def native_height(self) -> int:
@@ -208,6 +213,11 @@ class Star:
         return self.components
 
     @property
+    def view_components(self) -> np.ndarray:
+        """[views] the number of the component that each view shows."""
+        return np.arange(len(self.components))
+
+    @property
     def channels(self) -> int:
         """The number of features in a cell."""
         return self.components[0].filters.shape[-1]
@@ -222,7 +232,7 @@ class Star:
         rules = {
             f"1 to {MAX_COMPONENTS} components": 1 <= len(self.components) <= MAX_COMPONENTS,
             "the same number of parts in every component": (
-                len({len(each.geometry.anchors) for each in self.components}) == 1
+                len({each.filter_count for each in self.geometries}) == 1
             ),
             f"springs of at least {MIN_SPRING:g}": all(
                 math.isfinite(least := np.min(each.springs)) and least >= np.float32(MIN_SPRING)

@@ -49,7 +49,7 @@ def placement_features(
     extra_octave: bool = False,
 ) -> AnyComponent:
     """Returns a placement's features in the shape of the weights: the gradient of its score."""
-    chex.assert_shape(level, ())
+    chex.assert_shape([level, places], [(), (geometry.filter_count, 2)])
     pyramid, places = jax.tree.map(jnp.asarray, (pyramid, places))
     if isinstance(geometry, StarGeometry):
         return _star_features(geometry, pyramid, level, places, extra_octave)
@@ -67,7 +67,6 @@ def part_levels(pyramid: Pyramid, level: Array, depth: int) -> list[jax.Array]:
 def _hierarchy_features(
     geometry: Geometry, pyramid: Pyramid, level: Array, places: Array
 ) -> Component:
-    chex.assert_shape(places, (geometry.parts, 2))
     levels = jnp.stack(part_levels(pyramid, level, geometry.depth))[geometry.part_depths]
     parents = np.arange(geometry.parts - 1) // 4
     moves = (places[1:] - 2 * places[parents] - geometry.anchors[1:]).astype(jnp.float32)
@@ -84,7 +83,6 @@ def _hierarchy_features(
 def _star_features(
     geometry: StarGeometry, pyramid: Pyramid, level: Array, places: Array, extra_octave: bool
 ) -> StarComponent:
-    chex.assert_shape(places, (1 + len(geometry.anchors), 2))
     level, finer = part_levels(pyramid, level, geometry.depth)
     moves = (places[1:] - 2 * places[0] - np.array(geometry.anchors)).astype(jnp.float32)
     # The finest octave of roots is the last whose parts lie under level 0, or their roots do.

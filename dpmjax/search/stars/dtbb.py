@@ -150,9 +150,8 @@ def _descend(
 
     def one(carried: tuple) -> tuple:
         found, room, state, done = carried
-        return *scene.search(
-            floors[done], partial(step, floors[done]), found, room, state
-        ), done + 1
+        results = scene.search(floors[done], partial(step, floors[done]), found, room, state)
+        return *results, done + 1
 
     found, room, state, done = lax.while_loop(
         unfinished, one, (scene.no_placements(), room, state, 0)

@@ -1,0 +1,33 @@
+"""Weights that have not seen a box, for placing the model on it.
+
+An SVM's weights are a sum of its examples. Where positives are few, each one's own term is so large
+that its old placement keeps winning, and latent updates stop after the first round. Without that
+term, a box is placed by what the others have in common.
+"""
+
+import numpy as np
+
+from dpmjax.learning.solver import Problem, solve
+
+
+def weights_without_each_fold(
+    problem: Problem, weights: np.ndarray, folds: np.ndarray
+) -> list[np.ndarray]:
+    """Solves a problem again without each fold of its positives.
+
+    Args:
+        problem: The examples, with the positives in the first slots.
+        weights: [components, width] its solution. They stand in for every fold if there is only
+            one, or if there are no examples yet.
+        folds: [positives] the fold of each, from 0.
+    """
+    count = int(folds.max()) + 1
+    if count == 1 or not problem.signs.any():
+        return [weights] * count
+
+    def without(fold: int) -> np.ndarray:
+        signs = np.array(problem.signs)
+        signs[np.flatnonzero(folds == fold)] = 0
+        return solve(problem._replace(signs=signs), weights).weights
+
+    return list(map(without, range(count)))
