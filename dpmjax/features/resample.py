@@ -45,10 +45,7 @@ def resample(photo: jax.Array, plan: Plan, segments: jax.Array) -> jax.Array:
             [weight[:, :, None, None] for weight in row_weights],
         )
         band = lax.optimization_barrier(band)
-        pixels = _blend(
-            [_columns(band, left + tap) for tap in range(_TAPS)],
-            [weight[:, None, None] for weight in column_weights],
-        )
+        pixels = _blend(_columns(band, left), [weight[:, None, None] for weight in column_weights])
 
         targets = run_starts(images.offset[image] + x[:, 0], row_stride(shape[:, 1]), y)
         inside = exists[:, None] & (y < shape[:, :1])
@@ -66,10 +63,13 @@ def run_starts(origin: jax.Array, stride: jax.Array, rows: jax.Array) -> jax.Arr
     return origin[:, None, None] + (3 * rows[..., None] + jnp.arange(3)) * stride[:, None, None]
 
 
-def _columns(band: jax.Array, columns: jax.Array) -> jax.Array:
-    """Picks `columns` [n, width] from every row of `band` [n, rows, 3, source width]."""
-    rows = jnp.arange(0, band.size, band.shape[-1]).reshape(*band.shape[:-1], 1)
-    return read_runs(band.reshape(-1), rows + columns[:, None, None], 1)[..., 0]
+def _columns(band: jax.Array, first: jax.Array) -> list[jax.Array]:
+    """Picks each tap's columns, from `first` [n, width], in `band` [n, rows, 3, source width]."""
+    # XLA clamps every index. Shifting the source lets the taps share one, and unsigned is cheaper.
+    rows = jnp.arange(0, band.size, band.shape[-1], "uint32").reshape(*band.shape[:-1], 1)
+    starts, flat = rows + first[:, None, None].astype("uint32"), band.reshape(-1)
+    shifted = (flat[tap : band.size - _TAPS + 1 + tap] for tap in range(_TAPS))
+    return [read_runs(each, starts, 1)[..., 0] for each in shifted]
 
 
 def _taps(

@@ -5,9 +5,11 @@ that its old placement keeps winning, and latent updates stop after the first ro
 term, a box is placed by what the others have in common.
 """
 
+import jax
 import numpy as np
 
 from dpmjax.learning.solver import Problem, solve
+from dpmjax.parallel import in_parallel
 
 
 def weights_without_each_fold(
@@ -24,10 +26,11 @@ def weights_without_each_fold(
     count = int(folds.max()) + 1
     if count == 1 or not problem.signs.any():
         return [weights] * count
+    problem = jax.device_put(problem)  # Once, so that the folds share the features.
 
     def without(fold: int) -> np.ndarray:
         signs = np.array(problem.signs)
         signs[np.flatnonzero(folds == fold)] = 0
         return solve(problem._replace(signs=signs), weights).weights
 
-    return list(map(without, range(count)))
+    return list(in_parallel(without, range(count)))

@@ -24,7 +24,7 @@ PATCH = 4
 PATCH_SLOTS = PATCH**2
 PATCHES_PER_TILE = (TILE // PATCH) ** 2
 MOST_UNITS = 32_000
-_PATCHES_PER_CHUNK = 16
+_PATCHES_PER_CHUNK = 8
 WINDOW = PATCH + PART_SIDE - 1
 # [64, 2] the place of each slot in its tile: the bits of y and x alternate.
 Z_ORDER = np.array(
@@ -91,7 +91,9 @@ def in_z_order(squares: jax.Array) -> jax.Array:
 
 def in_units(upper: jax.Array, unit: Array) -> jax.Array:
     """Rounds upper bounds up to 16-bit multiples of `unit`, which halves a map's memory traffic."""
-    return jnp.clip(jnp.ceil(upper * (1 / unit)), -MOST_UNITS, MOST_UNITS).astype(jnp.int16)
+    whole = jnp.clip(jnp.ceil(upper * (1 / unit)), -MOST_UNITS, MOST_UNITS)
+    # This sum has the number in its last bits. A conversion would check the range again.
+    return (whole + 1.5 * 2**23).astype(jnp.float32).view(jnp.int32).astype(jnp.int16)
 
 
 def locate_patches(tiles: Tiles, patches: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

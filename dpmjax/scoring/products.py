@@ -10,12 +10,16 @@ over all windows, and which no accelerator runs at a lower precision.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array, interleaved_sum, take
 from dpmjax.models.star import PART_SIDE
 from dpmjax.scoring.maps import PATCH, WINDOW, Kernel
+
+_VECTOR = 16  # Numbers in the widest register.
+_CHANNELS_PER_PASS = 8  # So few that their weights stay in registers from window to window.
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -42,17 +46,31 @@ def product_kernel(cells: Array, transformed: Array) -> Kernel:
 
     def kernel(addresses: jax.Array) -> tuple[jax.Array, ...]:
         n = len(addresses)
-        windows = take(cells, lax.optimization_barrier(addresses.transpose(2, 1, 0)))
-        half = _within_lines(_WINDOW, windows)
+        half = _transformed_lines(cells, addresses.transpose(2, 1, 0))
         points = interleaved_sum([_WINDOW[:, k, None] * half[k, :, None] for k in range(WINDOW)])
         points = lax.optimization_barrier(points).reshape(WINDOW, WINDOW, n, channels)
         terms = [points[..., c, None] * transformed[:, :, None, c] for c in range(channels)]
-        half = _within_lines(_BACK, interleaved_sum(terms)).reshape(WINDOW, PATCH, n, filters)
+        sums: list[jax.Array] = []
+        for first in range(0, channels, _CHANNELS_PER_PASS):
+            added = interleaved_sum(sums + terms[first : first + _CHANNELS_PER_PASS])
+            sums = [lax.optimization_barrier(added)]
+        half = _within_lines(_BACK, sums[0]).reshape(WINDOW, PATCH, n, filters)
         # The last step writes each window's scores together, which saves a transposition.
         rows = (half[k].swapaxes(0, 1)[:, None] for k in range(WINDOW))
         return (interleaved_sum([_BACK[:, k, None, None] * row for k, row in enumerate(rows)]),)
 
     return kernel
+
+
+def _transformed_lines(cells: Array, addresses: jax.Array) -> jax.Array:
+    """Is `_within_lines` with the windows' matrix, on the cells at `addresses` [9, 9, n]."""
+    addresses = lax.optimization_barrier(addresses)
+    if cells.shape[1] < _VECTOR:
+        return _within_lines(_WINDOW, take(cells, addresses))
+    # XLA copies a gathered cell number by number, but reads it as vectors inside a sum.
+    taps = (jnp.broadcast_to(addresses[:, None, k], addresses.shape) for k in range(WINDOW))
+    terms = [_WINDOW[:, k, None, None] * take(cells, tap) for k, tap in enumerate(taps)]
+    return lax.optimization_barrier(interleaved_sum(terms)).reshape(WINDOW, WINDOW, -1)
 
 
 def _within_lines(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
