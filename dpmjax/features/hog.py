@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpmjax.chunks import Array
+from dpmjax.chunks import Array, interleaved_sum
 from dpmjax.errors import InputError
 
 CHANNELS = 32
@@ -138,13 +138,14 @@ def _with_orientation(magnitude: jax.Array, orientation: jax.Array) -> jax.Array
 _with_orientation.defjvps(lambda tangent, *_: tangent, None)
 
 
-def cell_features(votes: jax.Array, cell_size: int) -> jax.Array:
+def cell_features(votes: jax.Array, cell_size: int, spare: int = 0) -> jax.Array:
     """Pools and normalises votes.
 
     Args:
         votes: [(rows + 3) * cell_size, (columns + 3) * cell_size], starting half a cell before
             the first of the outermost cells.
         cell_size: The side of a cell in pixels.
+        spare: How many further columns `votes` has, which are ignored.
 
     Returns:
         [rows, columns, 32].
@@ -153,13 +154,13 @@ def cell_features(votes: jax.Array, cell_size: int) -> jax.Array:
     votes = lax.optimization_barrier(votes)
     orientation = votes.view(jnp.int32) & _ORIENTATION_BITS
     bins = jnp.arange(ORIENTATIONS)[:, None]
-    by_row = _total(
+    by_row = interleaved_sum([
         jnp.where(orientation[taps, None] == bins, weight * votes[taps, None], 0)
         for taps, weight in _tent(len(votes), cell_size)
-    )
+    ])  # fmt: skip
     by_row = lax.optimization_barrier(by_row)
-    histograms = _total(
-        weight * by_row[..., taps] for taps, weight in _tent(by_row.shape[-1], cell_size)
+    histograms = interleaved_sum(
+        [weight * by_row[..., taps] for taps, weight in _tent(votes.shape[1] - spare, cell_size)]
     )
     return _normalise(lax.optimization_barrier(histograms))
 

@@ -205,7 +205,9 @@ def _fill_strips(
     shape = jnp.asarray(plan.images.shape)[image]
     slot = place * np.array([1, STRIP_COLUMNS]) * cell_size
     top, left = (slot - cell_size // 2).T
-    columns = (STRIP_COLUMNS + STRIP_HALO) * cell_size
+    needed = (STRIP_COLUMNS + STRIP_HALO) * cell_size
+    # Columns past the last whole vector would go one by one, with a branch for every vote.
+    columns = needed + (spare := -needed % 8)
 
     rows = jnp.clip(top[:, None] + jnp.arange(-1, cell_size + 1), 0, shape[:, :1] - 1)
     origin = jnp.asarray(plan.images.offset)[image] + left - 1
@@ -225,6 +227,6 @@ def _fill_strips(
     votes = jnp.where(repeats[:, None], edge[..., None], read_runs(votes, starts, columns))
     votes = jnp.where(row_votes[..., None] & column_votes[:, None], votes, 0)
 
-    features = cell_features(votes.reshape(-1, columns), cell_size).reshape(-1, CHANNELS)
+    features = cell_features(votes.reshape(-1, columns), cell_size, spare).reshape(-1, CHANNELS)
     start = first * STRIP_COLUMNS
     return lax.dynamic_update_slice_in_dim(cells, features, start, 0, allow_negative_indices=False)
