@@ -1,11 +1,12 @@
 """Host threads that each drive a device, and progress bars for the work that they do."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
@@ -70,6 +71,27 @@ class OnEachDevice(Generic[Item]):
         if (device := current_device()) not in self._copies:
             self._copies[device] = jax.device_put(self._tree)
         return self._copies[device]
+
+
+class Budget:
+    """Makes threads wait until what they hold together is at most `share` for each thread."""
+
+    def __init__(self, share: int) -> None:
+        self._share, self._held, self._changed = share, 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, amount: int) -> Iterator[None]:
+        """Holds an amount for a while. One that is over the whole budget is held alone."""
+        room = max(self._share * thread_count() - amount, 0)
+        with self._changed:
+            self._changed.wait_for(lambda: self._held <= room)
+            self._held += amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= amount
+                self._changed.notify_all()
 
 
 def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:

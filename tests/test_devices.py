@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -12,9 +13,11 @@ import pytest
 
 import dpmjax
 from dpmjax.compilation import compiled
+from dpmjax.detection import scan
 from dpmjax.features.plan import plan_pyramid
 from dpmjax.features.pyramid import build_pyramid, pack_photo
 from dpmjax.models.star import Stages
+from dpmjax.parallel import Budget, thread_count
 from dpmjax.program_cache import keep_programs_in
 from dpmjax.search.stars.bank import Filters
 from tests.synthetic import noise, random_star
@@ -155,3 +158,21 @@ def test_a_kept_program_is_not_traced_again_unless_damaged_or_different(tmp_path
     for path in tmp_path.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     assert run(np.ones(2), 3) == [3, 3] and len(traces) == 4
+
+
+@pytest.mark.skipif(thread_count() < 2, reason="needs two cores")
+@pytest.mark.parametrize(("share", "together"), [(2**30, True), (2**20, False)])
+def test_pieces_run_together_only_if_their_memory_allows(monkeypatch, share, together):
+    monkeypatch.setattr(scan, "_memory", Budget(share))
+    meeting = threading.Barrier(2, timeout=60 if together else 0.5)
+
+    def meets_another(pyramid, _):
+        jax.block_until_ready(pyramid.cells)
+        try:
+            meeting.wait()
+        except threading.BrokenBarrierError:
+            return False
+        return True
+
+    plans = scan.plan_pieces((60, 80), [0, 1], 2, split="chains")
+    assert scan.scan(np.zeros((60, 80, 3), np.uint8), plans, meets_another) == [together] * 2

@@ -250,7 +250,8 @@ def _search_together(
 
     stacked = np.concatenate(images) if batch > 1 else images[0]
     twice = any(each.revisits for each in searches)
-    found = scan(stacked, plans, visit, revisit if twice else None)
+    held = max(e.bytes_held(places[0][i]) for i, e in enumerate(searches)) if plans else 0
+    found = scan(stacked, plans, visit, revisit if twice else None, held)
     tables = [plan.levels for plan in plans]
     return {
         search: search.finish(shape, tables, [piece[i] for piece in found], batch)

@@ -102,6 +102,10 @@ class ModelSearch(abc.ABC, Generic[Family, Result]):
     def visit(self, piece: Piece, places: Any, attempt: int = 0) -> Result:
         """Searches a piece. `attempt` counts how often `finish` has asked for more."""
 
+    def bytes_held(self, places: Any) -> int:
+        """Returns the size of the maps that a visit fills."""
+        return 0
+
     @property
     def revisits(self) -> bool:
         """Whether it needs every piece again, once it has seen them all."""

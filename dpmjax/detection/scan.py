@@ -19,7 +19,7 @@ from dpmjax.compilation import compiled, on_cpu
 from dpmjax.detection import spares
 from dpmjax.features.plan import Plan, plan_pyramid
 from dpmjax.features.pyramid import Buffers, Pyramid, buffer_shapes, fill_buffers, pack_photo
-from dpmjax.parallel import in_parallel, thread_count
+from dpmjax.parallel import Budget, in_parallel, thread_count
 
 Result = TypeVar("Result")
 
@@ -30,6 +30,8 @@ _MOST_LEVELS = 24
 _ACCELERATOR_LANES = 32
 _ACCELERATOR_BATCH = 8
 _HELD_BYTES = 1536 * 2**20
+# Where a piece takes more memory than this, some threads wait. A computer has about 2 GB a core.
+_memory = Budget(1280 * 2**20)
 _fill_buffers = compiled(fill_buffers, donate_argnames="buffers")
 
 
@@ -99,6 +101,7 @@ def scan(
     plans: list[Plan],
     visit: Callable[[Pyramid, int], Result],
     revisit: Callable[[list[Result]], Callable[[Pyramid, int], Result]] | None = None,
+    visit_bytes: int = 0,
 ) -> list[Result]:
     """Calls `visit(pyramid, index)` for each plan, and returns the results.
 
@@ -108,6 +111,7 @@ def scan(
         visit: Returns what it finds in a piece, as finished arrays. It may not keep the pyramid.
         revisit: If given, turns the results of all pieces into a second visitor, whose results
             are returned instead.
+        visit_bytes: The memory that a visit takes.
     """
     if not plans:
         return []
@@ -117,7 +121,14 @@ def scan(
     hold = revisit is not None and 4 * math.prod(shapes[1]) * (len(plans) - 1) <= _HELD_BYTES
     held: dict[int, jax.Array] = {}
 
+    # An accelerator's memory does not go by the host's cores.
+    piece_bytes = 4 * sum(map(math.prod, shapes)) + visit_bytes if on_cpu() else 0
+
     def run(visitor: Callable[[Pyramid, int], Result], index: int) -> Result:
+        with _memory.holding(piece_bytes):
+            return build_and_visit(visitor, index)
+
+    def build_and_visit(visitor: Callable[[Pyramid, int], Result], index: int) -> Result:
         plan = plans[index]
         if index in held:
             return visitor(Pyramid(held[index], plan.levels, plan.lanes), index)

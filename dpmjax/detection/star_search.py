@@ -28,7 +28,7 @@ from dpmjax.scoring import bounds
 from dpmjax.scoring.extents import star_boxes
 from dpmjax.search.stars import cascade, dtbb, exact
 from dpmjax.search.stars.bank import Bank, Filters, pack_star
-from dpmjax.search.stars.records import Found, Memory, Placements, blank_memory
+from dpmjax.search.stars.records import Found, Memory, Placements, blank_memory, map_bytes
 from dpmjax.search.stars.rescore import rescore_star
 from dpmjax.search.stars.sites import Sites, plan_sites
 
@@ -124,6 +124,10 @@ class StarSearch(ModelSearch[Star, Harvest]):
         count, filtered, approximated, _ = counts.tolist()
         placements = Placements(*(_first_rows(column, count) for column in placements))
         return Harvest(placements, filtered, approximated, float(counts.view(np.float32)[-1]))
+
+    def bytes_held(self, places: Bundle[Sites]) -> int:
+        """See `ModelSearch`."""
+        return map_bytes(self.bank, places.opened(), _PROGRAMS[self.settings.method][1])
 
     def hits(self, levels: Levels, found: Harvest) -> Hits:
         """See `ModelSearch`."""

@@ -1,5 +1,6 @@
 """What the searches of a star keep in their arrays, and what they return."""
 
+import math
 from functools import reduce
 from types import ModuleType
 from typing import Generic, NamedTuple
@@ -120,9 +121,18 @@ def blank_memory(
 ) -> Memory:
     """Returns memory with a map of root blocks, and one of parts, for each of their `types`."""
     blocks, parts = (
-        tuple(xp.zeros((tiles.capacity * TILE**2, len(filters)), dtype) for dtype in dtypes)
-        for tiles, filters, dtypes in zip(
-            (sites.blocks, sites.parts), bank.filters, types, strict=True
-        )
+        tuple(xp.zeros(shape, dtype) for dtype in dtypes)
+        for shape, dtypes in zip(_map_shapes(bank, sites), types, strict=True)
     )
     return Memory(blank_candidates(bank, lanes, xp=xp), blocks, parts)
+
+
+def map_bytes(bank: Bank, sites: Sites, types: MapTypes) -> int:
+    """Returns the size of the maps of `blank_memory`."""
+    pairs = zip(_map_shapes(bank, sites), types, strict=True)
+    return sum(math.prod(shape) * jnp.dtype(e).itemsize for shape, dtypes in pairs for e in dtypes)
+
+
+def _map_shapes(bank: Bank, sites: Sites) -> list[tuple[int, int]]:
+    pairs = zip((sites.blocks, sites.parts), bank.filters, strict=True)
+    return [(tiles.capacity * TILE**2, len(filters)) for tiles, filters in pairs]

@@ -17,7 +17,10 @@ from dpmjax.scoring.tiles import Tiles
 
 # Pixels of a photo for each tile of roots, of root blocks, of anchors and of parts, with room for
 # the coarser octaves and the padding of any usual model.
-_PIXELS_PER_TILE = (1400, 1900, 1100, 570)
+_PIXELS_PER_TILE = np.array([1400, 1900, 1100, 570])
+# Padding grows only with a photo's sides, so its pixels past the first so many need less room.
+_PADDED_PIXELS = 2_700_000
+_FURTHER_PIXELS_PER_TILE = np.array([2700, 2700, 2700, 690])
 
 
 class Sites(NamedTuple):
@@ -77,7 +80,9 @@ def plan_sites(
     part_grid = np.zeros_like(grid)
     part_grid[finer[has_roots[:, 0]]] = grid[finer[has_roots[:, 0]]]
 
-    roots, blocks, halves, parts = (max(pixels // each, 1) for each in _PIXELS_PER_TILE)
+    further = max(pixels - _PADDED_PIXELS, 0)
+    room = (pixels - further) // _PIXELS_PER_TILE + further // _FURTHER_PIXELS_PER_TILE
+    roots, blocks, halves, parts = room.clip(min=1).tolist()
     start = -padding // 2
     half_extent = ((part_grid + padding - smallest) // 2 + 1 - start) * (part_grid > 0)
     origin = first.min(axis=0)
