@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
 import dpmjax
@@ -26,15 +27,18 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps the command line's compilation cache out of the user's home."""
+    """Keeps compiled programs out of the user's home, in one folder for all workers of a run."""
+    base = tmp_path_factory.getbasetemp()
+    home = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    jax.config.update("jax_compilation_cache_dir", str(home / "dpmjax"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(home))
         yield
 
 
 @pytest.fixture(autouse=True)
 def no_kept_programs():
-    """Undoes a command's turning on of the cache of programs, which would hide later traces."""
+    """Undoes a test's turning on of the cache of programs, which would hide later traces."""
     yield
     keep_programs_in(None)
 

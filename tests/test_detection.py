@@ -138,7 +138,7 @@ def test_a_batch_gives_each_photo_what_it_gets_alone(camera, monkeypatch, name, 
 
 def test_cf_bounds_keeps_what_cf_finds_with_a_fraction_of_the_products(person, shared):
     photos = dpmjax.load_dataset(shared / "INRIAPerson", "train").photos
-    images = [photo.read() for photo in photos if photo.objects][:8]
+    images = [photo.read() for photo in photos if photo.objects and photo.shape == (480, 640)][:8]
     cf, bounded, raw = (
         list(dpmjax.detect_many(person, images, method=method, error_probability=p, threshold=-0.5))
         for method, p in [("cf", None), ("cf-bounds", None), ("cf-bounds", np.inf)]

@@ -314,6 +314,7 @@ def test_coco_results_get_our_ap_from_pycocotools(shared, tmp_path, capsys):
         f"--data={labels}",
         f"--images={shared / 'formats/images'}",
         "--model=person-cf",
+        "--method=cf",
     ]
     assert (
         main([*command, f"--coco_results={results}", f"--output={report}", "--threshold=-1"]) == 0

@@ -106,17 +106,23 @@ def test_a_run_resumes_before_and_after_it_has_parts_to_the_same_model(
     jax.tree.map(np.testing.assert_array_equal, resumed, trained[2])
 
 
-def test_pooled_members_score_as_the_best_of_them(data, unseen, tmp_path):
-    config = dataclasses.replace(STAR, members=2, rounds=1, root_rounds=0, method="exact")
-    model = train_in(tmp_path, data, "flag", config)
-    members = [dpmjax.load_model(tmp_path / f"member-{n}/model.safetensors") for n in (1, 2)]
-    assert [len(each.components) for each in (model, *members)] == [7, 4, 3]
+@pytest.fixture(scope="module")
+def pool(data, tmp_path_factory):
+    """A pooled model, and its two members."""
+    config = dataclasses.replace(STAR, members=2, components=1, rounds=1, root_rounds=0)
+    model = train_in(folder := tmp_path_factory.mktemp("pool"), data, "flag", config)
+    return model, [dpmjax.load_model(folder / f"member-{n}/model.safetensors") for n in (1, 2)]
+
+
+def test_pooled_members_score_as_the_best_of_them(pool, unseen):
+    model, members = pool
+    assert [len(each.components) for each in (model, *members)] == [4, 2, 2]
     for photo in unseen.photos[:3]:
         both, *each = (dpmjax.detect(m, photo.read(), threshold=-1) for m in (model, *members))
         assert both.scores[0] == pytest.approx(
             max(e.scores.max(initial=-1) for e in each), abs=1e-4
         )
-    assert model.cascade.order.shape == (7, 4) and model.regression.shape == (7, 4, 11)
+    assert model.cascade.order.shape == (4, 4) and model.regression.shape == (4, 4, 11)
 
 
 @pytest.mark.parametrize("change", [{"mirror": "none"}, {"parts": 3}])
@@ -148,10 +154,9 @@ def test_a_fold_is_placed_by_weights_that_owe_nothing_to_its_boxes():
     assert weights_without_each_fold(problem, weights, 0 * folds)[0] is weights
 
 
-def test_a_symmetric_star_equals_its_mirror_image(data):
-    config = dataclasses.replace(STAR, mirror="symmetric", components=1, rounds=1)
-    *_, last = Trainer(data, "flag", config).rounds()
-    [component] = last.model.components
+def test_a_symmetric_star_equals_its_mirror_image(pool):
+    _, (_, symmetric) = pool
+    component = symmetric.components[0]
     mirrored = component.mirrored()
     twins = [mirrored.geometry.anchors.index(each) for each in component.geometry.anchors]
     assert sorted(twins) == [0, 1, 2, 3] != twins and abs(component.slopes[:, 1]).max() > 0

@@ -47,7 +47,8 @@ def trained(data):
     ids=lambda changes: ",".join(f"{name}={value}" for name, value in changes.items()),
 )
 def test_every_variant_learns(data, unseen, changes):
-    model = dpmjax.train(data, "Flag", dataclasses.replace(SMALL, **changes), quiet=True)
+    # At the usual C, so small a model hardly leaves the margin, and rounding decides its AP.
+    model = dpmjax.train(data, "Flag", dataclasses.replace(SMALL, c=0.02, **changes), quiet=True)
     assert dpmjax.evaluate(model, unseen, method="cf").ap > 0.85
     for component in model.components:
         assert (component.springs > 0).all()
