@@ -2,7 +2,7 @@
 
     dpmjax train --data=VOC2007 --label=horse --config=configs/voc_star.py --workdir=runs/horse
 
-`car` has more boxes, many of them small, and adds --config.members=1 --config.max_enlargement=1.5.
+`car` has more boxes, many of them small, and adds --config.members=1 --config.max_enlargement=2.
 docs/models.md has accuracies and training times.
 """
 
