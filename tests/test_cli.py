@@ -41,13 +41,21 @@ def test_demo_as_a_process(tmp_path):
 
 def test_a_second_process_compiles_nothing(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
-    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     kept = []
     for _ in range(2):
         command = [sys.executable, "-m", "dpmjax", "demo"]
         subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
-        kept.append(set((tmp_path / "dpmjax").iterdir()))
+        kept.append(set((tmp_path / "cache/dpmjax").iterdir()))
     assert kept[0] and kept[1] == kept[0]
+    compiled = [path.name.split("-")[0] for path in kept[0] if path.name.startswith("jit_")]
+    assert compiled.count("jit_fill_buffers") == 1 and len(compiled) == len(set(compiled))
+
+
+def test_detection_imports_no_library_that_only_training_needs():
+    code = "import sys, dpmjax.cli.detect; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "jax" in modules and not {"scipy", "optax", "matplotlib"} & set(modules)
 
 
 def test_detect_prints_what_the_api_finds(cli, photo):

@@ -16,13 +16,14 @@ _lock = threading.Lock()
 
 def take(key: Hashable, make: Callable[[], Any]) -> Any:
     """Returns arrays that were given back under `key` on this device, or else new ones."""
-    key = key, current_device()
+    key = key, (device := current_device())
     with _lock:
         for age, (name, buffers) in enumerate(_spares):
             if name == key:
                 del _spares[age]
                 return buffers
-    return jax.device_put(make())
+    # Naming the device commits them to it, as used ones are. Else each program compiles twice.
+    return jax.device_put(make(), device)
 
 
 def give(key: Hashable, buffers: Any) -> None:
