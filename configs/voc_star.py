@@ -1,9 +1,9 @@
-"""A star for any class of PASCAL VOC, bundled as `bicycle` and `horse`.
+"""A star for any class of PASCAL VOC, bundled as `bicycle`, `car` and `horse`.
 
-    dpmjax train --data=VOC2007 --label=horse --config=configs/voc_star.py --workdir=runs/horse
+    dpmjax train --data=VOC2007 --label=bicycle --config=configs/voc_star.py --workdir=bicycle
 
 `car` has more boxes, many of them small, and adds --config.members=1 --config.max_enlargement=2.
-docs/models.md has accuracies and training times.
+`horse` adds --config.members=2. docs/models.md has accuracies and training times.
 """
 
 from dpmjax import TrainConfig
