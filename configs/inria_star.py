@@ -20,7 +20,7 @@ def get_config() -> TrainConfig:
         levels_per_octave=7,
         holdout=0.04,
         rounds=5,
-        latent_folds=1,  # A thousand boxes are too many for any one to hold its placement.
+        latent_folds=1,  # As the bundled model was trained. More are untried on INRIA.
         # For one small model a cascade saves little, and it would cut the curve's tail.
         method="exact",
         # The SVM's own boundary. A learned one would count INRIA's unlabelled people as errors.
