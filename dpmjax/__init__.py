@@ -1,6 +1,7 @@
 """Object detection with deformable part models, in JAX."""
 
-from typing import TYPE_CHECKING, Any
+# Importing optax and matplotlib takes longer than searching a photo.
+__lazy_modules__ = ["dpmjax.learning.pipeline", "dpmjax.plots.model"]
 
 from dpmjax.detection.boxes import clip_boxes, suppress
 from dpmjax.detection.detections import Detections
@@ -17,9 +18,11 @@ from dpmjax.io.model_file import bundled_codebook, load_model, save_model
 from dpmjax.learning.calibration import calibrate
 from dpmjax.learning.codebook import learn_codebook
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.pipeline import train
 from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
 from dpmjax.models.star import Star, StarComponent, StarGeometry
 from dpmjax.plots.detections import draw_detections
+from dpmjax.plots.model import draw_model
 from dpmjax.scoring.bounds import (
     chebyshev_bounds,
     holder_bounds,
@@ -40,11 +43,7 @@ from dpmjax.search.stars.exact import search_star_exact
 from dpmjax.search.stars.rescore import rescore_star
 from dpmjax.search.stars.sites import plan_sites
 
-if TYPE_CHECKING:
-    from dpmjax.learning.pipeline import train
-    from dpmjax.plots.model import draw_model
-
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Component",
     "Dataset",
@@ -108,16 +107,3 @@ __all__ = [
     "suppress",
     "train",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Imports optax and matplotlib only for those who train or plot."""
-    if name == "train":
-        from dpmjax.learning.pipeline import train
-
-        return train
-    if name == "draw_model":
-        from dpmjax.plots.model import draw_model
-
-        return draw_model
-    raise AttributeError(f"module 'dpmjax' has no attribute {name!r}")

@@ -7,7 +7,7 @@ is a value, so one compiled program serves all sizes and its cost follows the re
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,9 @@ import numpy as np
 from jax import lax
 
 Array = jax.Array | np.ndarray
-State = TypeVar("State")
-Number = TypeVar("Number", bound=Any)
 
 
-def ceil_div(dividend: Number, divisor: int) -> Number:
+def ceil_div[Number: Any](dividend: Number, divisor: int) -> Number:
     """Divides and rounds up."""
     return -(-dividend // divisor)
 
@@ -44,7 +42,7 @@ class Tiling(NamedTuple):
         return grid, jnp.stack([rank - column * rows, column], axis=1), rank < rows * columns
 
 
-def for_each_chunk(
+def for_each_chunk[State](
     start: Array | int,
     stop: Array | int,
     size: int,
@@ -60,7 +58,7 @@ def for_each_chunk(
     )
 
 
-def only_if(condition: jax.Array, step: Callable[[State], State], state: State) -> State:
+def only_if[State](condition: jax.Array, step: Callable[[State], State], state: State) -> State:
     """Applies `step` if the condition holds. Unlike `lax.cond`, it updates the state in place."""
     return lax.fori_loop(0, condition.astype(int), lambda _, state: step(state), state)
 

@@ -2,30 +2,58 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import math
+import threading
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from dpmjax.program_cache import traced_once
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-# The first pass removes optimisation barriers before fusion on jax 0.10, which makes the pyramid
-# four times slower. The second splits each small kernel between threads, which costs more than it
-# saves: `detection.scan` gives each core a whole program instead.
-_DISABLED_PASSES = ["cse_barrier_expander", "cpu-parallel-task-assigner"]
-if jax.__version_info__ < (0, 12):
-    # There this pass aborts the process if a small loop still holds a barrier.
-    _DISABLED_PASSES.append("small-while-loop-hoisting")
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": ",".join(_DISABLED_PASSES),
+    # The first pass removes the optimisation barriers. The second splits each small kernel between
+    # threads, which costs more than it saves: `detection.scan` gives each core a whole program.
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
 }
+_MOST_PROGRAMS = 500
+# A program takes from ten to hundreds of memory maps, and Linux kills a process at 65,530.
+_MOST_MAPS = 14_000
+_MAPS = Path("/proc/self/maps")
+
+
+class _Programs:
+    """Holds every compiled program, and lets all go when they have become too many.
+
+    Those that are still in use compile again. Knowing which they are would slow every call.
+    """
+
+    def __init__(self) -> None:
+        self.jitted: dict[Callable, Callable] = {}
+        self._count, self._other_maps, self._lock = 0, 0, threading.Lock()
+
+    def make_room(self) -> None:
+        """Counts a program that is about to be compiled."""
+        with self._lock:
+            if self._count >= _MOST_PROGRAMS or self._maps() - self._other_maps > _MOST_MAPS:
+                self.jitted.clear()
+                gc.collect()
+                self._count = 0
+            if not self._count:
+                self._other_maps = self._maps()
+            self._count += 1
+
+    @staticmethod
+    def _maps() -> int:
+        return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
+
+
+_programs = _Programs()
 
 
 def on_cpu() -> bool:
@@ -33,26 +61,32 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def compiled(function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
-    """Is `jax.jit` with the library's compiler options. The result cannot be nested in a `jit`."""
+def compiled[**Arguments, Result](
+    function: Callable[Arguments, Result], **options: Any
+) -> Callable[Arguments, Result]:
+    """Is `jax.jit` with the library's compiler options, which an outer `jit` ignores."""
 
-    # Asking for the backend starts it, which an import must not do.
-    @functools.cache
-    def jitted() -> Callable[Arguments, Result]:
-        return jax.jit(
-            traced_once(function), compiler_options=_CPU_OPTIONS if on_cpu() else None, **options
-        )
+    def jit() -> Callable[Arguments, Result]:
+        # JAX keeps programs for as long as the function that it traced lives.
+        @functools.wraps(function)
+        def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            _programs.make_room()
+            return traced_once(function)(*args, **kwargs)
+
+        return jax.jit(traced, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return jitted()(*args, **kwargs)
+        # Asking for the backend starts it, which an import must not do.
+        jitted = _programs.jitted.get(call) or _programs.jitted.setdefault(call, jit())
+        return jitted(*args, **kwargs)
 
     return call
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Bundle(Generic[Result]):
+class Bundle[Result]:
     """A pytree of small integer arrays as one array, since a call pays for each argument."""
 
     values: np.ndarray

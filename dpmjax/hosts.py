@@ -3,16 +3,13 @@
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from dpmjax.errors import InputError
 from dpmjax.parallel import in_parallel
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _ITEMS_PER_HOST = 16
 _joined = False
@@ -40,9 +37,9 @@ def join_hosts(
     _joined = True
 
 
-def on_all_hosts(
+def on_all_hosts[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item]
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Is `in_parallel`, on every host once they have joined."""
     if not _joined:
         yield from in_parallel(function, items)

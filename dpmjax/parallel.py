@@ -8,21 +8,17 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Generic, TypeVar
 
 import jax
 from tqdm.auto import tqdm
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _MAX_THREADS = 10
 _local = threading.local()
 
 
-def in_parallel(
+def in_parallel[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item]
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Maps in order on all cores and devices, taking only a few items ahead of the consumer.
 
     A compiled program releases the interpreter's lock, so threads do run side by side. Inside
@@ -59,7 +55,7 @@ def current_device() -> jax.Device:
     return jax.default_device.value or jax.local_devices()[0]
 
 
-class OnEachDevice(Generic[Item]):
+class OnEachDevice[Item]:
     """A pytree that is copied once to each device that asks for it."""
 
     def __init__(self, tree: Item) -> None:
@@ -94,7 +90,7 @@ class Budget:
                 self._changed.notify_all()
 
 
-def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:
+def progress[Item](items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:
     """Shows a bar on standard error while `items` are consumed, if that is a terminal."""
     return tqdm(items, desc=what, total=total, disable=None, leave=False, delay=0.5)
 

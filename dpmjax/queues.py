@@ -1,7 +1,7 @@
 """Lists of records whose length is data, in preallocated arrays."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,8 @@ from jax import lax
 
 from dpmjax.chunks import compact, for_each_chunk, take
 
-Rows = TypeVar("Rows", bound=Any)
-State = TypeVar("State")
 
-
-class Queue(NamedTuple, Generic[Rows]):
+class Queue[Rows: Any](NamedTuple):
     """The first `count` rows of a pytree of arrays [capacity, ...].
 
     The capacity must exceed the count by a chunk. Whoever makes a queue sizes it for the worst
@@ -44,7 +41,7 @@ class Queue(NamedTuple, Generic[Rows]):
 
         return Queue(jax.tree.map(append, self.rows, rows), self.count + added)
 
-    def fold(
+    def fold[State](
         self, size: int, step: Callable[[Rows, jax.Array, State], State], state: State
     ) -> State:
         """Folds `step(rows, live, state)` over chunks of `size` rows."""
@@ -65,6 +62,6 @@ class Queue(NamedTuple, Generic[Rows]):
         return for_each_chunk(0, self.count, size, one, self.cleared())
 
 
-def empty_queue(rows: Rows) -> Queue[Rows]:
+def empty_queue[Rows: Any](rows: Rows) -> Queue[Rows]:
     """Returns an empty queue whose memory is `rows`."""
     return Queue(rows, jnp.zeros((), int))

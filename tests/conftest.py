@@ -36,6 +36,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_programs():
+    """Frees the programs that tests compile with `jax.jit`, which the library cannot bound."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def no_kept_programs():
     """Undoes a test's turning on of the cache of programs, which would hide later traces."""

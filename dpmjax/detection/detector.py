@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import chex
 import jax
@@ -30,8 +30,6 @@ from dpmjax.io.images import as_rgb
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
 
-Item = TypeVar("Item")
-
 _BATCHED_PIXELS = 500_000  # A larger photo fills an accelerator by itself.
 # What each search's `finish` returns.
 _Outcomes = dict[ModelSearch, tuple[list[Detections], bool]]
@@ -51,7 +49,7 @@ def detect_many(
     return (merge(by_model) for batch in batches for by_model in batch)
 
 
-def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+def in_batches[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
     """Cuts images, or what stands for them, into the lists that suit `Detector.many`."""
     waiting, size = iter(items), batch_size()
     return iter(lambda: list(itertools.islice(waiting, size)), [])

@@ -5,18 +5,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from dpmjax.detection.scan import Split, plan_pieces
 from dpmjax.features.plan import CELL_SIZE, Levels, Plan
 from dpmjax.models.hierarchy import Geometry
 from dpmjax.models.star import StarGeometry
 
-Structure = TypeVar("Structure", Geometry, StarGeometry)
-
 
 @dataclasses.dataclass(frozen=True)
-class Target(abc.ABC, Generic[Structure]):
+class Target[Structure: (Geometry, StarGeometry)](abc.ABC):
     """What a model searches, without its weights. Equal targets share their plans.
 
     Attributes:

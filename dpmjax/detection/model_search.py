@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,11 +20,10 @@ from dpmjax.detection.settings import Settings
 from dpmjax.detection.voting import lowest_voter, voted_boxes
 from dpmjax.features.plan import Levels, Plan
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.models.families import Family, Model
+from dpmjax.models.families import Model
 from dpmjax.scoring.bounds import quantise_pyramid
 from dpmjax.scoring.extents import regress_boxes
 
-Result = TypeVar("Result")
 Encoding = tuple[Hashable, Callable[[Pyramid], Any]]
 
 _quantise = compiled(quantise_pyramid)
@@ -64,7 +63,7 @@ class Wanted(NamedTuple):
     fits: Callable[[np.ndarray], np.ndarray]
 
 
-class ModelSearch(abc.ABC, Generic[Family, Result]):
+class ModelSearch[Family: Model, Result](abc.ABC):
     """Searches the pieces of a pyramid one by one, then makes detections of all the results.
 
     Attributes:

@@ -10,7 +10,7 @@ import collections
 import math
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 import jax
 import numpy as np
@@ -20,8 +20,6 @@ from dpmjax.detection import spares
 from dpmjax.features.plan import Plan, plan_pyramid
 from dpmjax.features.pyramid import Buffers, Pyramid, buffer_shapes, fill_buffers, pack_photo
 from dpmjax.parallel import Budget, in_parallel, thread_count
-
-Result = TypeVar("Result")
 
 Split = Literal["chains", "packed", "whole"]
 
@@ -96,7 +94,7 @@ def _packed(chains: list[list[int]], fills: list[float]) -> list[list[int]]:
     return chains
 
 
-def scan(
+def scan[Result](
     image: np.ndarray,
     plans: list[Plan],
     visit: Callable[[Pyramid, int], Result],

@@ -9,7 +9,6 @@ term, because XLA vectorises elementwise work far better than reductions.
 
 from collections.abc import Iterable
 from functools import partial, reduce
-from typing import TypeVar
 
 import chex
 import jax
@@ -46,8 +45,6 @@ _BORDERS = np.abs(np.diff(np.round(1e4 * np.stack([np.cos(_ANGLES), np.sin(_ANGL
 _NOISE = 1e-3
 _ORIENTATION_BITS = 0b11111
 
-Size = TypeVar("Size", int, jax.Array)
-
 
 @partial(jax.jit, static_argnames="cell_size")
 def hog(image: Array, cell_size: int = 8) -> jax.Array:
@@ -82,12 +79,14 @@ def mirror_cells(cells: Array) -> Array:
     return cells[..., ::-1, :][..., MIRRORED_CHANNELS]
 
 
-def cell_count(pixels: Size, cell_size: int) -> Size:
+def cell_count[Size: (int, jax.Array)](pixels: Size, cell_size: int) -> Size:
     """Returns round(pixels / cell_size), with halves rounded up."""
     return (2 * pixels + cell_size) // (2 * cell_size)
 
 
-def voters(slots: jax.Array, pixels: Size, cell_size: int) -> tuple[jax.Array, jax.Array]:
+def voters[Size: (int, jax.Array)](
+    slots: jax.Array, pixels: Size, cell_size: int
+) -> tuple[jax.Array, jax.Array]:
     """Maps slots along one axis of `cell_features`' input to pixels of an image.
 
     Returns the pixel whose gradient fills each slot, and whether that slot votes at all.

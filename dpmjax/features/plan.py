@@ -15,12 +15,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dpmjax.chunks import Array, Number, Tiling, ceil_div
+from dpmjax.chunks import Array, Tiling, ceil_div
 from dpmjax.errors import InputError
 from dpmjax.features.hog import cell_count
 
 CELL_SIZE = 8
-MAX_PIXELS = 64_000_000
+MAX_PIXELS = 70_000_000  # What phones call 64 megapixels is a little more.
 MAX_SIDE = 30_000  # Resampling multiplies two sides in 32-bit integers.
 
 BRICK = (16, 64)  # The pixels of one resampling job.
@@ -255,7 +255,7 @@ def check_size(shape: tuple[int, int], when: str = "") -> None:
         )
 
 
-def row_stride(width: Number) -> Number:
+def row_stride[Number: (int, jax.Array)](width: Number) -> Number:
     """Returns the stored length of one colour of one row of a resampled image."""
     return ceil_div(width, BRICK[1]) * BRICK[1]
 

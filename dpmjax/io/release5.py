@@ -4,12 +4,15 @@ The start symbol has a rule for each component. Each symbol on its right has one
 which leads to a filter. Weights sit in numbered blocks that mirrored components share.
 """
 
+__lazy_modules__ = ["scipy.io"]
+
 import dataclasses
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.io
 
 from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS, mirror_cells
@@ -23,9 +26,6 @@ _PINNED = 100  # A spring this stiff holds the root in place whatever its filter
 
 def read_release5(path: Path) -> Star:
     """Reads a `.mat` file that holds a mixture of stars in the variable `model`."""
-    # SciPy takes longer to import than a photo takes to search.
-    import scipy.io
-
     try:
         saved = scipy.io.loadmat(
             path, squeeze_me=True, struct_as_record=False, variable_names=["model"]

@@ -14,7 +14,7 @@ from dpmjax.learning.codebook import learn_codebook
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
 from dpmjax.learning.thresholds import stage_thresholds
-from dpmjax.models.families import Family
+from dpmjax.models.families import Model
 from dpmjax.models.hierarchy import Cascade, Hierarchy
 from dpmjax.models.star import Star
 
@@ -28,7 +28,7 @@ _FASTEST_FIRST = {
 }
 
 
-def calibrate(
+def calibrate[Family: Model](
     model: Family, data: Dataset, *, label: str | None = None, codewords: int | None = None
 ) -> Family:
     """Returns a copy of the model that can run its cascades and defaults to a fast method.
@@ -53,7 +53,9 @@ def calibrate(
     return with_fastest_method(with_probabilities(model, data, label)[0], data, label)
 
 
-def with_probabilities(model: Family, data: Dataset, label: str) -> tuple[Family, Curve]:
+def with_probabilities[Family: Model](
+    model: Family, data: Dataset, label: str
+) -> tuple[Family, Curve]:
     """Fits the logistic curve to an unpruned search. Also returns that search's whole curve."""
     method = "exact" if isinstance(model, Star) else "cf"
     [report] = evaluate(model, data, label=label, method=method).classes
@@ -67,7 +69,7 @@ def with_probabilities(model: Family, data: Dataset, label: str) -> tuple[Family
     return dataclasses.replace(model, logistic=logistic), report.curve
 
 
-def with_cascade(model: Family, data: Dataset) -> Family:
+def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
     """Learns stage thresholds from every detection of an unpruned search, right or wrong."""
     if isinstance(model, Star):
         return dataclasses.replace(model, cascade=learn_star_cascade(model, data, _FINALS))
@@ -79,7 +81,7 @@ def with_cascade(model: Family, data: Dataset) -> Family:
     return dataclasses.replace(model, cascade=Cascade(_FINALS, np.stack(stages, axis=1)))
 
 
-def with_fastest_method(model: Family, data: Dataset, label: str) -> Family:
+def with_fastest_method[Family: Model](model: Family, data: Dataset, label: str) -> Family:
     """Defaults to the fastest method that keeps the AP of `exact` at the model's threshold."""
 
     def ap(method: str) -> float:

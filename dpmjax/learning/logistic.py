@@ -1,6 +1,9 @@
 """Turns scores into probabilities, by Platt's method with a prior."""
 
+__lazy_modules__ = ["scipy"]
+
 import numpy as np
+from scipy import optimize, special
 
 # The margins at -1 and 1 put the scores of all SVMs on about one scale. So a usual slope and offset
 # can stand in where there are few detections, or where the right ones all outscore the wrong ones.
@@ -11,9 +14,6 @@ _LEAST_SLOPE = 0.5
 
 def fit_logistic(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Returns the slope and offset [2] that take `scores` [n] to the log odds of `right` [n]."""
-    # SciPy takes longer to import than a photo takes to search.
-    from scipy import optimize, special
-
     inputs = np.column_stack([scores, np.ones(len(right))])
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,13 +16,11 @@ from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.families import AnyGeometry
 
-Result = TypeVar("Result")
-
 _SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 _CONTEXT_CELLS = 3  # Root cells around the box: for moving, and for HOG's dropped border.
 
 
-def search_box(
+def search_box[Result](
     search: ModelSearch,
     image: np.ndarray,
     box: np.ndarray,

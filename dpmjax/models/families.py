@@ -1,14 +1,11 @@
 """What the two families of models have in common."""
 
-from typing import TypeVar
-
 from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
 from dpmjax.models.star import Star, StarComponent, StarGeometry
 
 Model = Hierarchy | Star
 AnyComponent = Component | StarComponent
 AnyGeometry = Geometry | StarGeometry
-Family = TypeVar("Family", bound=Model)
 
 ALL_METHODS = tuple(dict.fromkeys(Hierarchy.METHODS + Star.METHODS))
 MAX_LEVELS_PER_OCTAVE = 32

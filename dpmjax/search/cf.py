@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpmjax.chunks import Array, State, compact, for_each_chunk
+from dpmjax.chunks import Array, compact, for_each_chunk
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.hierarchy import Component, parts_at
 from dpmjax.scoring.filters import responses
@@ -88,7 +88,7 @@ class Descent(NamedTuple):
 
         return self.fold(depth, alive, place, found)
 
-    def fold(
+    def fold[State](
         self, depth: int, alive: jax.Array, step: Callable[[jax.Array, State], State], state: State
     ) -> State:
         """Folds `step(slots, state)` over chunks of the living. Unused slots are out of range."""

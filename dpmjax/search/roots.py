@@ -1,7 +1,7 @@
 """Where roots may stand, and the hypotheses that a search makes of them."""
 
 from collections.abc import Container
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,8 @@ from dpmjax.features.plan import Levels, has_finer
 from dpmjax.models.hierarchy import Geometry
 from dpmjax.scoring.tiles import Tiles
 
-Stored = TypeVar("Stored", jax.Array, np.ndarray)
 
-
-class Hypotheses(NamedTuple, Generic[Stored]):
+class Hypotheses[Stored: (jax.Array, np.ndarray)](NamedTuple):
     """Placements in preallocated slots, on the device or on the host.
 
     Attributes:

@@ -4,7 +4,7 @@ Roots differ in shape, so each is cut into blocks of a part's size. Shapes and a
 """
 
 import dataclasses
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,10 +20,8 @@ from dpmjax.scoring.springs import Springs
 NARROW_REACH = 4
 _BLOCK_MULTIPLE = 16
 
-Form = TypeVar("Form")
 
-
-class Filters(NamedTuple, Generic[Form]):
+class Filters[Form](NamedTuple):
     """The blocks of all roots and all the parts, as weights or in a form made from them."""
 
     blocks: Form

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +28,6 @@ from dpmjax.search.stars.responses import LazyProducts, WholeMap
 from dpmjax.search.stars.scene import Batch, Scene
 from dpmjax.search.stars.sites import Sites
 from dpmjax.search.stars.trees import PartTrees, bound_nodes, branch, narrow_part
-
-State = TypeVar("State")
 
 BOUND_MAPS: MapTypes = Filters(("float32", "float32"), ("int16", "int16", "float32"))
 # The search for the best k lowers its threshold in these steps, and then all the way.
@@ -130,7 +127,7 @@ def search_dtbb_bounds(
     return Found(*found, exact.filtered, looked_up, floor, memory)
 
 
-def _descend(
+def _descend[State](
     scene: Scene,
     step: Callable[[jax.Array, Batch, Queue, State], tuple[Queue, State]],
     room: Candidates,

@@ -6,7 +6,6 @@ With learned thresholds this is the cascade of parts (Felzenszwalb, Girshick and
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,6 @@ from dpmjax.scoring.springs import Springs
 from dpmjax.search.stars.records import Candidates
 from dpmjax.search.stars.responses import WINDOW_SIDE, LazyProducts, WholeMap, Window
 from dpmjax.search.stars.scene import ROUNDING, Scene
-
-Source = TypeVar("Source", WholeMap, LazyProducts)
 
 _ROOTS_PER_CHUNK = 16
 
@@ -71,7 +68,7 @@ def filter_roots(
     return queue.sift(chunk, step), applied
 
 
-def place_parts(
+def place_parts[Source: (WholeMap, LazyProducts)](
     scene: Scene,
     queue: Queue[Candidates],
     source: Source,

@@ -3,13 +3,13 @@
 import math
 from functools import reduce
 from types import ModuleType
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpmjax.scoring.maps import TILE, Values
-from dpmjax.search.roots import Stored
 from dpmjax.search.stars.bank import Bank, Filters
 from dpmjax.search.stars.sites import Sites
 
@@ -53,7 +53,7 @@ class Candidates(NamedTuple):
         return Placements(self.scores, self.component, self.level, places, self.gains)
 
 
-class Placements(NamedTuple, Generic[Stored]):
+class Placements[Stored: (jax.Array, np.ndarray)](NamedTuple):
     """Whole placements of a star, on the device or on the host.
 
     Attributes:

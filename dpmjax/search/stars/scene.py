@@ -6,7 +6,7 @@ size does not depend on the photo's.
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,6 @@ from dpmjax.search.stars.records import (
     Placements,
 )
 from dpmjax.search.stars.sites import Sites
-
-State = TypeVar("State")
 
 # Sums in another order round differently. Whatever is this near a threshold is not pruned.
 ROUNDING = 1e-4
@@ -75,7 +73,7 @@ class Scene(NamedTuple):
         first, numbers = self.bank.first_blocks[:, None], jnp.arange(len(self.bank.block_offsets))
         return jnp.asarray((first[:-1] <= numbers) & (numbers < first[1:]), jnp.float32)
 
-    def fold_blocks(
+    def fold_blocks[State](
         self, extents: Array, side: int, step: Callable[[jax.Array, State], State], state: State
     ) -> State:
         """Folds `step(shift [2], state)` over square blocks that cover all `extents` [..., 2].
@@ -186,7 +184,7 @@ class Scene(NamedTuple):
         rows = Candidates(slot, component, take(batch.level, tile), root, gains, root, root)
         return self.with_all_moves(lax.optimization_barrier(rows), side)
 
-    def search(
+    def search[State](
         self,
         threshold: Array | float,
         step: Callable[[Batch, Queue[Candidates], State], tuple[Queue[Candidates], State]],
