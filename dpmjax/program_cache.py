@@ -37,7 +37,7 @@ def traced_once(function: Callable) -> Callable:
         signature = [jax.typeof(leaf) if i in traced else leaf for i, leaf in enumerate(leaves)]
         name = function.__module__, function.__qualname__, function.__name__
         setting = jax.__version__, jax.default_backend(), sorted(jax.config.values.items())
-        key = ascii((_source_digest(), setting, name, structure, signature))
+        key = ascii((source_digest(), setting, name, structure, signature))
         path = _folder / f"{hashlib.sha256(key.encode()).hexdigest()}.program"
         arrays = [leaves[index] for index in traced]
 
@@ -80,6 +80,7 @@ def _stored(path: Path, trace: Callable[[], tuple]) -> tuple:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
+    """Identifies this version of the package by its source."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,23 +1,26 @@
 """Learns cascade thresholds, probabilities and the default method, into a copy of a model.
 
-Use photos that the model was not trained on: those score too high.
+The cascade needs no labels. The rest is learned only from photos that did not train the model.
 
 Usage:   dpmjax calibrate --data=PATH --model=M --output=FILE.safetensors [flags]
 Example: dpmjax calibrate --data=street.xml --model=person --output=street.safetensors
 """
 
+import dataclasses
+
 from absl import flags
 
 from dpmjax.cli import shared_flags
-from dpmjax.cli.command import Command, check_output
-from dpmjax.io.layouts import TRAINING_SPLITS
-from dpmjax.io.model_file import load_model, save_model
+from dpmjax.cli.command import Command
+from dpmjax.cli.outputs import MODEL
+from dpmjax.io.layouts import CALIBRATION_SPLITS
+from dpmjax.io.model_file import load_model, model_bytes
 from dpmjax.learning.calibration import calibrate
 
 
 def main(command: Command) -> None:
     """Runs the command."""
-    shared_flags.declare_data(command, TRAINING_SPLITS)
+    shared_flags.declare_data(command, CALIBRATION_SPLITS)
     command.flag(flags.DEFINE_string, "model", None, shared_flags.MODEL_HELP)
     command.flag(
         flags.DEFINE_string, "label", None, "The data's name for the class, if it differs."
@@ -32,9 +35,10 @@ def main(command: Command) -> None:
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model", "output"])
     given = command.flags
-    check_output(given.output, ".safetensors")
+    output = command.outputs.file(given.output, MODEL)
     model = load_model(given.model)
-    data = shared_flags.dataset(command, TRAINING_SPLITS)
+    # Its notes have just been printed.
+    data = dataclasses.replace(shared_flags.dataset(command, CALIBRATION_SPLITS), notes=())
     model = calibrate(model, data, label=given.label, codewords=given.codewords)
-    save_model(model, given.output)
-    print(f"{given.output}: default method {model.method}")
+    output.write(model_bytes(model))
+    command.outputs.print(f"{given.output}: default method {model.method}")

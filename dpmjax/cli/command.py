@@ -1,28 +1,42 @@
 """What all commands share: flags of their own, help, and one message for each failure."""
 
+import contextlib
 import io
 import os
+import signal
 import sys
 import textwrap
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from absl import flags
 
+from dpmjax.cli.cache import compilation_cache
+from dpmjax.cli.outputs import Outputs
 from dpmjax.errors import InputError
-from dpmjax.io.coco import holds_labels
-from dpmjax.program_cache import keep_programs_in
+from dpmjax.notes import say
+
+
+class Unfinished(Exception):
+    """Ends a command that has already named what failed. Its arguments are last words."""
 
 
 class Command:
-    """The flags of one command. `doc` is its help: a summary, the usage and an example."""
+    """One run of a command.
+
+    Attributes:
+        doc: Its help: a summary, the usage and an example.
+        flags: Its own flags.
+        outputs: Where its results go.
+        way_on: What to tell the user if it is stopped now.
+    """
 
     def __init__(self, doc: str | None, arguments: Sequence[str]) -> None:
         self.doc, self.arguments = doc or "", list(arguments)
         self.flags = flags.FlagValues()
+        self.outputs, self.way_on = Outputs(), "run the same command again"
         self.once_parsed: list[Callable[[], None]] = []
         self._declared: list[str] = []
 
@@ -73,72 +87,52 @@ class Command:
         return "\n".join(lines)
 
 
-def run(action: Callable[[], int | None]) -> int:
-    """Runs a command's action, and returns the process's exit status."""
-    _cache_compilations()
-    # Pillow's warnings about huge or damaged files would repeat our own message.
-    warnings.filterwarnings("ignore", module="PIL")
+def run(main: Callable[[Command], None], command: Command) -> int:
+    """Runs a command's `main`, and returns the process's exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = action() or 0
-        sys.stdout.flush()
-        return status
+        with compilation_cache(), _stoppable():
+            # Pillow's warnings about huge or damaged files would repeat our own message.
+            warnings.filterwarnings("ignore", module="PIL")
+            main(command)
+            sys.stdout.flush()
+    except Unfinished as unfinished:
+        say(*unfinished.args)
+        return 1
     except InputError as error:
         complain(error)
         return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would fail again as it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except MemoryError:
+        complain(f"out of memory: {command.way_on}")
+        return 1
+    except KeyboardInterrupt as interrupt:
+        complain(f"stopped: {command.way_on}")
+        return 128 + (interrupt.args or [signal.SIGINT])[0]
+    except OSError as error:
+        if not error.filename:
+            # It was standard output, and Python would fail again as it flushes on exit.
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        cause = f"{error.filename or 'standard output'}: {error.strerror or error}"
+        complain(f"{cause}: {command.way_on}")
+        return 141 if isinstance(error, BrokenPipeError) else 1
+    return 0
 
 
-def say(message: object) -> None:
-    """Prints a message, which is not a result."""
-    print(message, file=sys.stderr)
-
-
-def complain(error: InputError) -> None:
+def complain(error: object) -> None:
     """Prints an error."""
     say(f"dpmjax: {error}")
 
 
-def check_output(path: str | None, *suffixes: str) -> None:
-    """Refuses, before any long work, an output that is unwritable or a file of another kind."""
-    if not path:
-        return
-    target = Path(path)
-    if os.path.isdir(target):
-        raise InputError(f"{path}: it is a folder; name a file that ends in {suffixes[0]}")
-    if os.path.isfile(target) and target.suffix.lower() not in suffixes and target.stat().st_size:
-        raise InputError(f"{path}: it exists and is not a {suffixes[0]} file, so it is left alone")
-    if os.path.isfile(target) and target.suffix.lower() == ".json" and holds_labels(target):
-        raise InputError(f"{path}: it holds a data set's labels, so it is left alone")
-    if not os.path.exists(target):
-        check_folder(target.parent)
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """Makes `kill`, or a scheduler's time limit, act as Ctrl-C does."""
 
+    def stop(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
 
-def check_folder(path: str | Path) -> None:
-    """Refuses a folder for results that could not be made or written to."""
-    nearest = next(p for p in (Path(path), *Path(path).absolute().parents) if os.path.exists(p))
-    if not nearest.is_dir():
-        raise InputError(f"{nearest}: it is a file, but a folder is needed there")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest}: no permission to write there")
-
-
-def _cache_compilations() -> None:
-    """Keeps compiled programs between runs. The folder is private, since they are code."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dpmjax"
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.chmod(0o700)
-        except (OSError, RuntimeError):
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        if jax.config.values["jax_enable_compilation_cache"]:
-            keep_programs_in(folder)
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield

@@ -6,15 +6,16 @@ Example: dpmjax convert VOC2007/car_final.mat --output=car.safetensors
 
 from absl import flags
 
-from dpmjax.cli.command import Command, check_output
-from dpmjax.io.model_file import load_model, save_model
+from dpmjax.cli.command import Command
+from dpmjax.cli.outputs import MODEL
+from dpmjax.io.model_file import load_model, model_bytes
 
 
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
     [source] = command.parse(required=["output"], positional="a .mat file")
-    check_output(command.flags.output, ".safetensors")
+    output = command.outputs.file(command.flags.output, MODEL)
     model = load_model(source)
-    save_model(model, command.flags.output)
-    print(f"{command.flags.output}: {model.label}, {len(model.components)} components")
+    output.write(model_bytes(model))
+    command.outputs.print(f"{output.path}: {model.label}, {len(model.components)} components")

@@ -6,10 +6,12 @@ Example: dpmjax demo --output=face.png
 
 from absl import flags
 
-from dpmjax.cli.command import Command, check_output, say
+from dpmjax.cli.command import Command
+from dpmjax.cli.outputs import PICTURE
 from dpmjax.detection.detector import detect
-from dpmjax.io.images import IMAGE_SUFFIXES, sample_image, write_image
-from dpmjax.io.model_file import load_model
+from dpmjax.io.drawings import encode_drawing
+from dpmjax.io.images import sample_image
+from dpmjax.notes import say
 from dpmjax.plots.detections import draw_detections
 
 
@@ -17,11 +19,12 @@ def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", "dpmjax-demo.png", "The picture to write.")
     command.parse(required=["output"])
-    check_output(command.flags.output, ".png", *IMAGE_SUFFIXES)
+    output = command.outputs.file(command.flags.output, PICTURE)
     image = sample_image("astronaut")
-    found = detect(load_model("face"), image)
+    found = detect("face", image)
+    output.write(encode_drawing(draw_detections(image, found), output.suffix))
     for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
-        print(f"{label}  score {score:.2f}  box {[round(edge) for edge in box.tolist()]}")
-    write_image(command.flags.output, draw_detections(image, found))
-    say(f"wrote {command.flags.output}")
+        edges = [round(edge) for edge in box.tolist()]
+        command.outputs.print(f"{label}  score {score:.2f}  box {edges}")
+    say(f"wrote {output.path}")
     say("To find people in your own photo: dpmjax detect PHOTO --draw=out")

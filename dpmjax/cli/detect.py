@@ -4,36 +4,41 @@ Usage:   dpmjax detect PATH... [flags]
 Example: dpmjax detect photos --model=person,car --output=found.json --draw=drawn
 """
 
-import itertools
+import contextlib
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
 from absl import flags
 
 from dpmjax.cli import shared_flags
-from dpmjax.cli.command import Command, check_folder, check_output, complain, say
-from dpmjax.detection.detections import merge
-from dpmjax.detection.detector import Detector, in_batches
+from dpmjax.cli.cache import journal_for
+from dpmjax.cli.command import Command, Unfinished, complain
+from dpmjax.cli.drawn_copies import DrawnCopies
+from dpmjax.cli.outputs import DETECTIONS, STANDARD_OUTPUT, Output
+from dpmjax.detection.detections import Detections, merge
+from dpmjax.detection.detector import Detector
 from dpmjax.detection.export import json_list, json_rows
+from dpmjax.detection.files import detect_in_files
 from dpmjax.errors import InputError
-from dpmjax.hosts import on_all_hosts
-from dpmjax.io.files import naming, write_file
-from dpmjax.io.images import images_in, read_image, write_image
-from dpmjax.io.model_file import load_model
-from dpmjax.parallel import progress
+from dpmjax.io.dataset import Photo
+from dpmjax.io.drawings import is_drawn_copy
+from dpmjax.io.files import files_in
+from dpmjax.io.folders import is_photo, skipped
+from dpmjax.models.families import smallest_height
+from dpmjax.notes import counted, say
 from dpmjax.plots.detections import draw_detections
 
-# An image's rows of JSON, and what went wrong with it.
-_Outcome = tuple[list[str], InputError | None]
+_GO_ON = "the same command goes on from there"
 
 
-def main(command: Command) -> int:
+def main(command: Command) -> None:
     """Runs the command. A file that cannot be read is named, and the others still count."""
     command.flag(
         flags.DEFINE_list, "model", ["person"], f"{shared_flags.MODEL_HELP} Commas join several."
     )
-    command.flag(flags.DEFINE_string, "output", None, "A JSON file to write instead of printing.")
+    command.flag(flags.DEFINE_string, "output", None, "A .json file to write instead of printing.")
     command.flag(
         flags.DEFINE_string, "draw", None, "A folder for copies with the detections drawn."
     )
@@ -41,65 +46,103 @@ def main(command: Command) -> int:
     shared_flags.declare_hosts(command)
     paths = command.parse(required=["model"], positional="an image file or a folder", many=True)
     given = command.flags
-    check_output(given.output, ".json")
-    detector = Detector(list(map(load_model, given.model)), **shared_flags.options(command))
-    images = list(dict.fromkeys(image for path in paths for image in _images_at(path)))
-    drawings = _drawing_paths(images, Path(given.draw)) if given.draw else {}
+    results = _Results(command.outputs.file(given.output or STANDARD_OUTPUT, DETECTIONS))
+    folder = given.draw and command.outputs.folder(given.draw)
+    detector = Detector(given.model, **shared_flags.options(command))
+    images = _images_at(paths, drawing=bool(folder))
+    photos = [Photo(Path(image)) for image in images]
+    copies = DrawnCopies(folder, [photo.path for photo in photos]) if folder else None
 
-    def process(batch: list[str]) -> list[_Outcome]:
-        outcomes: dict[str, _Outcome] = {}
-        read = {}
-        for path in batch:
-            try:
-                with naming(path):
-                    read[path] = detector.check_size(read_image(path))
-            except InputError as error:
-                outcomes[path] = [], error
-        for path, found in zip(read, map(merge, detector.many([*read.values()])), strict=True):
-            outcomes[path] = json_rows(path, found), None
-            try:
-                if drawings:
-                    write_image(drawings[path], draw_detections(read[path], found))
-            except InputError as error:
-                outcomes[path] = outcomes[path][0], error
-        return [outcomes[path] for path in batch]
+    def draw(photo: Photo, image: np.ndarray, found: list[Detections]) -> None:
+        if copies:
+            copies.write(photo.path, draw_detections(image, merge(found)))
 
-    results = itertools.chain.from_iterable(on_all_hosts(process, list(in_batches(images))))
-    rows, failures = [], 0
-    for image_rows, error in progress(results, "detecting", len(images)):
-        rows += image_rows
-        if error:
-            complain(error)
-            failures += 1
-    if rows or failures < len(images):
-        if given.output:
-            write_file(given.output, json_list(rows).encode())
-            say(f"wrote {given.output}: {len(rows)} detections in {len(images) - failures} images")
+    failures = 0
+    with journal_for(detector) as journal:
+        try:
+            with contextlib.closing(detect_in_files(detector, photos, journal, draw)) as outcomes:
+                for image, (found, error) in zip(images, outcomes, strict=True):
+                    if found and not results.photos:
+                        say(*detector.sizes_sought())
+                    if found:
+                        results.add(json_rows(image, merge(found)))
+                    if error:
+                        complain(error)
+                        failures += 1
+        except BaseException:
+            command.way_on = f"{results.photos} of {len(images)} photos are done; {_GO_ON}"
+            results.close_early()
+            raise
+        if not results.photos:
+            raise Unfinished
+        command.way_on = f"all photos are searched; {_GO_ON}"
+        results.close()
+        if not results.count:
+            say(_hint(detector))
+        if failures:
+            raise Unfinished(f"{failures} of {len(images)} photos failed; once mended, {_GO_ON}")
+
+
+class _Results:
+    """Rows of JSON. Standard output gets them as they come, and a file gets them all at once."""
+
+    def __init__(self, output: Output) -> None:
+        self.photos = self.count = 0
+        self._output, self._streams = output, output.path == STANDARD_OUTPUT
+        self._rows: list[str] = []
+
+    def add(self, rows: list[str]) -> None:
+        """Takes the rows of one photo."""
+        if not self._streams:
+            self._rows += rows
+        elif rows:
+            sys.stdout.write((",\n" if self.count else "[\n") + ",\n".join(rows))
+        self.photos, self.count = self.photos + 1, self.count + len(rows)
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        """Ends the list."""
+        if self._streams:
+            print("\n]" if self.count else "[]", flush=True)
         else:
-            sys.stdout.write(json_list(rows))
-    return 1 if failures else 0
+            self._output.write(json_list(self._rows).encode())
+            photos = counted("# photo[/s]", self.photos)
+            say(f"wrote {self._output.path}: {counted('# detection[/s]', self.count)} in {photos}")
+
+    def close_early(self) -> None:
+        """Keeps what there is, but never in place of an earlier run's results."""
+        if self._output.occupied:
+            say(f"{self._output.path} is left as it was")
+        elif self.photos:
+            with contextlib.suppress(OSError):  # That may be why the run ends.
+                self.close()
 
 
-def _images_at(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    if not (images := images_in(Path(path))):
-        raise InputError(f"{path}: no image files in this folder")
-    return [os.path.join(path, image.relative_to(path)) for image in images]
+def _images_at(paths: list[str], *, drawing: bool) -> list[str]:
+    """Lists the photos, as the user would write their paths, and counts the other files."""
+    images: list[str] = []
+    others: list[str] = []
+    for path in paths:
+        if not os.path.isdir(path):
+            # A pattern such as *.jpg also matches the drawings of an earlier run.
+            again = drawing and len(paths) > 1 and is_drawn_copy(Path(path))
+            (others if again else images).append(path)
+            continue
+        before = len(images)
+        for file in files_in(Path(path)):
+            name = os.path.join(path, os.path.relpath(file, path))
+            (images if is_photo(file) else others).append(name)
+        if len(images) == before:
+            reasons = skipped(map(Path, others), "not photos")
+            raise InputError(". ".join([f"{path}: no image files in this folder", *reasons]))
+    say(*skipped(map(Path, others), "not photos"))
+    return list(dict.fromkeys(images))
 
 
-def _drawing_paths(images: list[str], folder: Path) -> dict[str, Path]:
-    """Names the drawings so that none replaces a source or another, in any letter case."""
-    check_folder(folder)
-    taken = {os.path.realpath(image).casefold() for image in images}
-    counters: dict[str, itertools.count] = {}
-    drawings = {}
-    for image in images:
-        source = Path(image)
-        ending = ".jpg" if source.suffix.lower() in (".jpg", ".jpeg") else ".png"
-        for copy in counters.setdefault(source.stem + ending, itertools.count(1)):
-            drawings[image] = folder / f"{source.stem}.detected{'' if copy == 1 else copy}{ending}"
-            if (name := os.path.realpath(drawings[image]).casefold()) not in taken:
-                taken.add(name)
-                break
-    return drawings
+def _hint(detector: Detector) -> str:
+    pairs = zip(detector.models, detector.settings, strict=True)
+    least = min(settings.min_size or smallest_height(model) for model, settings in pairs)
+    return (
+        f"nothing was found: for smaller objects try --min_size={max(least // 2, 1):.0f}, "
+        "or else a lower --threshold"
+    )

@@ -4,23 +4,26 @@ Usage:   dpmjax evaluate --data=PATH --model=M [flags]
 Example: dpmjax evaluate --data=INRIAPerson --model=person-cf --method=cf --output=report.json
 """
 
+import dataclasses
 import json
 
 from absl import flags
 
 from dpmjax.cli import shared_flags
-from dpmjax.cli.command import Command, check_folder, check_output, say
-from dpmjax.detection.export import coco_ids, write_coco_results, write_voc_results
+from dpmjax.cli.cache import journal_for
+from dpmjax.cli.command import Command
+from dpmjax.cli.outputs import COCO_RESULTS, REPORT, VOC_RESULTS
+from dpmjax.detection.export import coco_ids, coco_results, voc_results, voc_results_name
 from dpmjax.errors import InputError
 from dpmjax.evaluation.report import (
     WHOLE_CURVE_THRESHOLD,
     detect_in_photos,
-    evaluate,
+    judge,
+    labels_of,
     whole_curve_detector,
 )
-from dpmjax.io.files import write_file
 from dpmjax.io.layouts import TESTING_SPLITS
-from dpmjax.io.model_file import load_model
+from dpmjax.notes import say
 
 
 def main(command: Command) -> None:
@@ -45,36 +48,41 @@ def main(command: Command) -> None:
     shared_flags.declare_options(command, f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model"])
-    given, options = command.flags, shared_flags.options(command)
-    for output in (given.output, given.coco_results):
-        check_output(output, ".json")
-    models = list(map(load_model, given.model))
+    given, outputs = command.flags, command.outputs
+    report_file = given.output and outputs.file(given.output, REPORT)
+    coco_file = given.coco_results and outputs.file(given.coco_results, COCO_RESULTS)
+    voc_folder = given.voc_results and outputs.folder(given.voc_results)
+    detector = whole_curve_detector(given.model, **shared_flags.options(command))
+    labels = labels_of(detector, given.label)
     data = shared_flags.dataset(command, TESTING_SPLITS)
-    for note in data.notes:
-        say(note)
-    labels = [given.label or model.label for model in models]
-    if given.voc_results:
-        check_folder(given.voc_results)
-        if len(set(labels)) < len(labels):
-            raise InputError(
-                "--voc_results has one file for each class, so give one model for each"
-            )
+    if voc_folder and len(set(labels)) < len(labels):
+        raise InputError("--voc_results has one file for each class, so give one model for each")
+    voc_files = [
+        outputs.file(voc_folder / voc_results_name(data.split, label), VOC_RESULTS)
+        for label in (labels if voc_folder else ())
+    ]
+    categories = coco_ids(data, labels) if coco_file else []
+    # Results for a server can be written for a split whose labels only it has.
+    scored = report_file or not (voc_files or coco_file) or all(map(data.count, labels))
+    for label in labels if scored else ():
+        data.require(label)
 
-    if given.coco_results:
-        coco_ids(data, labels)
-
-    if (given.voc_results or given.coco_results) and not data.labels and not given.output:
-        detections = detect_in_photos(whole_curve_detector(models, **options), data)
-    else:
-        report = evaluate(models, data, label=given.label, **options)
-        detections = [each.detections for each in report.classes]
-        print(report)
-        if given.output:
-            write_file(given.output, json.dumps(report.as_json()).encode())
-    if given.voc_results:
-        for label, found in zip(labels, detections, strict=True):
-            results = zip((photo.path for photo in data.photos), found, strict=True)
-            say(f"wrote {write_voc_results(given.voc_results, data.split, label, results)}")
-    if given.coco_results:
-        write_coco_results(given.coco_results, data, labels, detections)
-        say(f"wrote {given.coco_results}")
+    command.way_on = "the same command goes on from the photos that are done"
+    with journal_for(detector) as journal:
+        found = detect_in_photos(detector, data, journal)
+        # Files come first, since whoever reads standard output may have left.
+        for file, detections in zip(voc_files, found.detections, strict=False):
+            file.write(voc_results(data, detections))
+            say(f"wrote {file.path}")
+        if coco_file:
+            coco_file.write(coco_results(data, categories, found.detections))
+            say(f"wrote {coco_file.path}")
+        if not scored:
+            say(*found.notes, f"AP is not measured, since {data.title} lacks boxes of a class")
+            return
+        report = judge(detector, data, labels, found)
+        if report_file:
+            with_all = dataclasses.replace(report, notes=(*data.notes, *report.notes))
+            report_file.write(json.dumps(with_all.as_json()).encode() + b"\n")
+        outputs.print(report)
+        say(*report.notes)

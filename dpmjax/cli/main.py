@@ -4,6 +4,7 @@ Usage: dpmjax COMMAND [flags]
 
   demo       Find a face in a bundled photo
   detect     Find objects in image files or folders
+  inspect    Say what is read from labelled photos, and what is left out
   train      Train a detector from labelled photos
   evaluate   Measure AP and miss rate
   calibrate  Learn a model's cascade thresholds and default method
@@ -19,9 +20,8 @@ from collections.abc import Sequence
 
 from dpmjax import __version__
 from dpmjax.cli.command import Command, complain, run
-from dpmjax.errors import InputError
 
-COMMANDS = ("demo", "detect", "train", "evaluate", "calibrate", "convert", "show")
+COMMANDS = ("demo", "detect", "inspect", "train", "evaluate", "calibrate", "convert", "show")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dpmjax {__version__}" if name == "--version" else __doc__.strip())
         return 0
     if name not in COMMANDS:
-        complain(InputError(f"unknown command {name!r}; choose from {', '.join(COMMANDS)}"))
+        complain(f"unknown command {name!r}; choose from {', '.join(COMMANDS)}")
         return 1
     # Importing only this command spares `detect` the start-up time of optax and matplotlib.
     module = importlib.import_module(f"dpmjax.cli.{name}")
-    return run(lambda: module.main(Command(module.__doc__, arguments)))
+    return run(module.main, Command(module.__doc__, arguments))

@@ -8,10 +8,11 @@ from absl import flags
 from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
-from dpmjax.hosts import join_hosts
+from dpmjax.hosts import JOINING_SECONDS, join_hosts
 from dpmjax.io.dataset import Dataset
-from dpmjax.io.layouts import load_dataset
+from dpmjax.io.layouts import FORMATS, load_dataset
 from dpmjax.models.families import ALL_METHODS
+from dpmjax.notes import say
 
 MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat file."
 
@@ -72,16 +73,26 @@ def declare_data(command: Command, splits: Sequence[str]) -> None:
         flags.DEFINE_string,
         "data",
         None,
-        "A folder or file of labels: VOC, COCO, YOLO, CVAT, dlib or INRIA.",
+        f"A folder or file of labels: {FORMATS}.",
     )
     flag(flags.DEFINE_string, "split", None, f"The split. Default: {', or else '.join(splits)}.")
-    flag(flags.DEFINE_string, "images", None, "The pictures' folder, if the layout does not say.")
+    flag(flags.DEFINE_string, "images", None, "The photos' folder, if the layout does not say.")
+    flag(
+        flags.DEFINE_bool,
+        "ignore_exif",
+        False,
+        "The labelling tool showed photos as they are stored, and not turned by their EXIF tag.",
+    )
 
 
 def dataset(command: Command, splits: Sequence[str]) -> Dataset:
-    """Loads the data set that the flags name."""
+    """Loads the data set that the flags name, and prints its notes."""
     given = command.flags
-    return load_dataset(given.data, given.split, images=given.images, prefer=splits)
+    data = load_dataset(
+        given.data, given.split, images=given.images, prefer=splits, ignore_exif=given.ignore_exif
+    )
+    say(*data.notes)
+    return data
 
 
 def declare_hosts(command: Command) -> None:
@@ -96,6 +107,14 @@ def declare_hosts(command: Command) -> None:
     )
     flag(flags.DEFINE_integer, "num_processes", None, "With --coordinator, how many there are.", 1)
     flag(flags.DEFINE_integer, "process_id", None, "With --coordinator, this one's number.", 0)
+    flag(
+        flags.DEFINE_float,
+        "join_timeout",
+        JOINING_SECONDS,
+        "Seconds to wait for the others.",
+        0,
+        1e6,
+    )
     command.once_parsed.append(lambda: _join(command))
 
 
@@ -104,6 +123,6 @@ def _join(command: Command) -> None:
     given = command.flags
     if given.coordinator:
         coordinator = None if given.coordinator == "auto" else given.coordinator
-        join_hosts(coordinator, given.num_processes, given.process_id)
+        join_hosts(coordinator, given.num_processes, given.process_id, timeout=given.join_timeout)
     elif given.num_processes is not None or given.process_id is not None:
         raise InputError("--num_processes and --process_id need --coordinator")

@@ -6,28 +6,31 @@ Example: dpmjax show person --output=person.png
 
 from absl import flags
 
-from dpmjax.cli.command import Command, check_output, say
+from dpmjax.cli.command import Command
+from dpmjax.cli.outputs import PICTURE
 from dpmjax.io.model_file import load_model
 from dpmjax.models.families import Model, smallest_height
 from dpmjax.models.star import Star
+from dpmjax.notes import say
 from dpmjax.plots.model import draw_model
-from dpmjax.plots.saving import save_figure
+from dpmjax.plots.saving import FIGURE_SUFFIXES, encode_figure
 
 
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", None, "The picture to write: PNG, PDF or SVG.")
     [source] = command.parse(positional="a bundled model or a model file")
-    check_output(command.flags.output, ".png", ".pdf", ".svg", ".jpg")
+    path, kind = command.flags.output, PICTURE._replace(suffixes=FIGURE_SUFFIXES)
+    output = command.outputs.file(path, kind) if path else None
     model = load_model(source)
-    if command.flags.output:
-        save_figure(draw_model(model), command.flags.output)
-        say(f"wrote {command.flags.output}")
-    print(
+    if output:
+        output.write(encode_figure(draw_model(model), output.suffix))
+        say(f"wrote {output.path}")
+    command.outputs.print(
         f"{model.label}: method {model.method}, threshold {model.threshold:g}, "
         f"{model.levels_per_octave} levels an octave, from {smallest_height(model):g} pixels high"
     )
-    print("\n".join(f"  {line}" for line in _structure(model)))
+    command.outputs.print("\n".join(f"  {line}" for line in _structure(model)))
 
 
 def _structure(model: Model) -> list[str]:

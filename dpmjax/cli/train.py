@@ -5,12 +5,10 @@ Example: dpmjax train --data=INRIAPerson --label=person --workdir=runs/person \
              --config=configs/inria.py --config.rounds=3
 """
 
-from pathlib import Path
-
 from absl import flags
 
 from dpmjax.cli import shared_flags
-from dpmjax.cli.command import Command, check_folder, say
+from dpmjax.cli.command import Command
 from dpmjax.cli.config_flag import declare_config
 from dpmjax.io.layouts import TRAINING_SPLITS
 from dpmjax.learning.config import TrainConfig
@@ -26,11 +24,9 @@ def main(command: Command) -> None:
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "label", "workdir"])
     given = command.flags
-    folder = Path(given.workdir)
-    check_folder(folder)
+    folder = command.outputs.folder(given.workdir)
+    given.config.check()
     data = shared_flags.dataset(command, TRAINING_SPLITS)
-    finished = (folder / MODEL_FILE).exists()
+    command.way_on = "the same command goes on after the last finished round"
     train_in(folder, data, given.label, given.config)
-    if finished:
-        say(f"{folder} already holds the model for these settings")
     print(folder / MODEL_FILE)

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from dpmjax.packing import packable
+
 _COUNTS = ("work", "lookups", "pca_products")
 
 
+@packable
 @dataclasses.dataclass(frozen=True)
 class Detections:
     """The objects found in one image, best first.
@@ -45,6 +48,13 @@ class Detections:
         """Selects detections by a slice, a mask or an array of indices."""
         columns = {name: value[rows] for name, value in vars(self).items() if name not in _COUNTS}
         return dataclasses.replace(self, **columns)
+
+
+def no_detections() -> Detections:
+    """Returns the result for a photo that was not searched."""
+    shapes = (0, 4), 0, 0, (0, 0, 4), (0, 0)
+    boxes, scores, chances, parts, partial = (np.zeros(shape, np.float32) for shape in shapes)
+    return Detections(boxes, scores, chances, np.zeros(0, str), parts, np.zeros(0, int), partial, 0)
 
 
 def merge(each: list[Detections]) -> Detections:

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Unpack
@@ -13,39 +15,66 @@ import chex
 import jax
 import numpy as np
 
-from dpmjax.chunks import Array
 from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.hierarchy_search import HierarchySearch
 from dpmjax.detection.layout import lay_out
 from dpmjax.detection.model_search import ModelSearch, Piece
 from dpmjax.detection.scan import batch_size, scan
-from dpmjax.detection.settings import Options, Settings, settings_for
+from dpmjax.detection.settings import Options, Settings, settings_for, sizes_sought
 from dpmjax.detection.star_search import StarSearch
 from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS
 from dpmjax.features.plan import Plan, has_finer
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts
-from dpmjax.io.images import as_rgb
+from dpmjax.hosts import on_all_hosts, require_same
+from dpmjax.io.files import file_digest
+from dpmjax.io.images import ImageLike, as_rgb
+from dpmjax.io.model_file import ModelLike, as_model, model_digest
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star
+
+Models = ModelLike | Sequence[ModelLike]
 
 _BATCHED_PIXELS = 500_000  # A larger photo fills an accelerator by itself.
 # What each search's `finish` returns.
 _Outcomes = dict[ModelSearch, tuple[list[Detections], bool]]
 
 
-def detect(model: Model | Sequence[Model], image: Array, **options: Unpack[Options]) -> Detections:
-    """Finds objects in `image` [height, width, 3], uint8 RGB. Several models share one pyramid."""
+def detect(model: Models, image: ImageLike, **options: Unpack[Options]) -> Detections:
+    """Finds objects in an image. Several models share one pyramid.
+
+    Args:
+        model: One or several, each loaded, or a bundled model's name, or a path.
+        image: [height, width, 3] uint8 RGB, or a Pillow image, or a path.
+        **options: See `Options`.
+    """
     return Detector(model, **options)(image)
 
 
 def detect_many(
-    model: Model | Sequence[Model], images: Iterable[Array], **options: Unpack[Options]
+    model: Models, images: Iterable[ImageLike], **options: Unpack[Options]
 ) -> Iterator[Detections]:
     """Is `detect` for each of `images`, which may differ in size. Results come in order."""
-    # Images wait their turn as copies, since a video reader may refill one array for every frame.
-    batches = on_all_hosts(Detector(model, **options).many, in_batches(map(np.array, images)))
+    detector, shape = Detector(model, **options), list(getattr(images, "shape", []))
+    # A stack of grey images has three axes too, but the last is their width.
+    one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+    if one_array or isinstance(images, str) or not isinstance(images, Iterable):
+        raise InputError("detect_many takes several images: for a single one, call detect")
+    require_same("models and options", detector.identity)
+
+    def taken(image: ImageLike) -> ImageLike:
+        # Images wait their turn as copies, since a video reader may refill one for every frame.
+        return image if isinstance(image, str | os.PathLike) else as_rgb(image).copy()
+
+    def digests(batch: list[ImageLike]) -> list:
+        return [
+            file_digest(each)
+            if isinstance(each, str | os.PathLike)
+            else (np.asarray(each).shape, hashlib.sha256(np.asarray(each)).digest())
+            for each in batch
+        ]
+
+    batches = on_all_hosts(detector.many, in_batches(map(taken, images)), digests)
     return (merge(by_model) for batch in batches for by_model in batch)
 
 
@@ -56,7 +85,7 @@ def in_batches[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def detect_in_pyramid(
-    model: Model | Sequence[Model],
+    model: Models,
     pyramid: Pyramid,
     image_shape: tuple[int, ...] | None = None,
     **options: Unpack[Options],
@@ -71,6 +100,11 @@ def detect_in_pyramid(
             level covers.
         **options: As for `detect`, but the pyramid has its own `levels_per_octave`.
     """
+    models = _listed(model)
+    if not isinstance(pyramid, Pyramid):
+        raise InputError(
+            f"expected a Pyramid, not {type(pyramid).__name__}: for an image, call detect"
+        )
     chex.assert_rank(pyramid.cells, 2)
     if options.get("levels_per_octave") is not None:
         raise InputError("levels_per_octave is the pyramid's own: give it to what makes that")
@@ -99,7 +133,7 @@ def detect_in_pyramid(
 
         return _until_complete([search], attempt)[search][0]
 
-    return merge(list(map(run, _listed(model))))
+    return merge(list(map(run, models)))
 
 
 class Detector:
@@ -110,7 +144,7 @@ class Detector:
         settings: The options as they apply to each.
     """
 
-    def __init__(self, model: Model | Sequence[Model], **options: Unpack[Options]) -> None:
+    def __init__(self, model: Models, **options: Unpack[Options]) -> None:
         self.models = _listed(model)
         for each in self.models:
             _check_channels(each, CHANNELS, "an image's HOG")
@@ -124,15 +158,15 @@ class Detector:
             extra_octave = per_octave in extra and search.extra_octave is not False
             self._groups[per_octave, extra_octave].append(search)
 
-    def __call__(self, image: Array) -> Detections:
+    def __call__(self, image: ImageLike) -> Detections:
         """Returns the detections of all models together, best first."""
         return merge(self.by_model(image))
 
-    def by_model(self, image: Array) -> list[Detections]:
+    def by_model(self, image: ImageLike) -> list[Detections]:
         """Returns each model's detections."""
         return self.many([image])[0]
 
-    def many(self, images: Sequence[Array]) -> list[list[Detections]]:
+    def many(self, images: Sequence[ImageLike]) -> list[list[Detections]]:
         """Is `by_model` for each image. Those that are small and of one size go as one batch."""
         pixels = list(map(as_rgb, images))
         alike = len({each.shape for each in pixels}) == 1 and pixels[0].size <= 3 * _BATCHED_PIXELS
@@ -145,6 +179,14 @@ class Detector:
         for (_, extra_octave), searches in self._groups.items():
             found |= _until_complete(searches, partial(_search_together, images, extra_octave))
         return [[found[search][photo] for search in self._searches] for photo in range(len(images))]
+
+    def identity(self) -> list:
+        """Returns all that decides the detections in an image."""
+        return [*map(model_digest, self.models), *self.settings]
+
+    def sizes_sought(self) -> list[str]:
+        """Says for each model how large the objects are that it can find."""
+        return list(map(sizes_sought, self.models, self.settings))
 
     def check_size(self, image: np.ndarray) -> np.ndarray:
         """Returns the image unless it is too large once enlarged, so that no batch fails for it."""
@@ -164,10 +206,11 @@ def search_for(model: Model, settings: Settings) -> ModelSearch:
     return _prepared(_Snapshot(model), settings)
 
 
-def _listed(model: Model | Sequence[Model]) -> list[Model]:
-    models = list(model) if isinstance(model, Sequence) else [model]
-    if not models or not all(isinstance(each, Model) for each in models):
-        raise InputError("give one or more models, as `dpmjax.load_model` returns them")
+def _listed(model: Models) -> list[Model]:
+    if isinstance(model, str) or not isinstance(model, Sequence):
+        return [as_model(model)]
+    if not (models := list(map(as_model, model))):
+        raise InputError("give one or more models")
     return models
 
 

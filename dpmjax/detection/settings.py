@@ -5,7 +5,7 @@ import math
 from numbers import Integral
 from typing import TypedDict
 
-from dpmjax.errors import InputError
+from dpmjax.errors import InputError, check_types
 from dpmjax.io.model_file import bundled_models
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model, smallest_height
 from dpmjax.models.hierarchy import Hierarchy
@@ -89,6 +89,7 @@ def settings_for(model: Model, options: Options) -> Settings:
         raise TypeError(
             f"unknown option {min(unknown)!r}: use {', '.join(Options.__annotations__)}"
         )
+    check_types(options, Options.__annotations__)
     defaults = Settings(model.method, model.threshold, model.levels_per_octave, model.min_size)
     given: dict = {name: value for name, value in options.items() if value is not None}
     given.setdefault(
@@ -114,3 +115,13 @@ def settings_for(model: Model, options: Options) -> Settings:
             f"{smallest:g} pixels: give a smaller min_size too"
         )
     return settings
+
+
+def sizes_sought(model: Model, settings: Settings | None = None) -> str:
+    """Says in words how large the objects are that a model can find."""
+    least = (settings and settings.min_size) or smallest_height(model)
+    most = settings and settings.max_size
+    heights = (
+        f"{least:.0f} to {most:.0f} pixels high" if most else f"{least:.0f} pixels high or more"
+    )
+    return f"{model.label}: objects are sought if they are {heights}"

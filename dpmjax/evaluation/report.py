@@ -1,25 +1,31 @@
 """Runs models over a data set and reports how well they do."""
 
 import dataclasses
-import itertools
+import warnings
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from dpmjax.detection.detections import Detections
-from dpmjax.detection.detector import Detector, in_batches
+from dpmjax.detection.boxes import area, clip_boxes
+from dpmjax.detection.detections import Detections, no_detections
+from dpmjax.detection.detector import Detector, Models
+from dpmjax.detection.files import Journal, detect_in_files
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, Matches, match
-from dpmjax.hosts import on_all_hosts
+from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.io.files import naming
+from dpmjax.io.images import read_header
+from dpmjax.io.labels.assembly import UNREADABLE
+from dpmjax.io.layouts import TESTING_SPLITS, DataLike, as_dataset
+from dpmjax.io.provenance import recorded
 from dpmjax.models.families import Model
-from dpmjax.parallel import progress
+from dpmjax.notes import note
 
 # Training pushes the background under -1, so a little lower has nearly the whole curve.
 WHOLE_CURVE_THRESHOLD = -1.3
+_FILLED = 0.8  # The share of a photo that its box covers if it is a crop.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +37,8 @@ class ClassReport:
         method: The search that ran.
         threshold: The score where the curve ends.
         curve: Precision, recall and false positives, with AP and miss rates.
-        detections: What was found in each photo.
+        detections: What was found in each photo. One that was left out has none.
+        trained_on: How many of the photos the model was trained on.
     """
 
     label: str
@@ -39,6 +46,7 @@ class ClassReport:
     threshold: float
     curve: Curve
     detections: list[Detections] = dataclasses.field(repr=False)
+    trained_on: int = 0
 
     @property
     def work(self) -> float:
@@ -48,9 +56,19 @@ class ClassReport:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The results of one or more models on one data set."""
+    """The results of one or more models on one data set.
+
+    Attributes:
+        classes: Each model's result.
+        measured_on: The split and its data set, in words.
+        images: How many photos were scored.
+        notes: Sentences on what was left out, and on what makes the figures too good.
+    """
 
     classes: tuple[ClassReport, ...]
+    measured_on: str
+    images: int
+    notes: tuple[str, ...] = ()
 
     @property
     def ap(self) -> float:
@@ -69,19 +87,22 @@ class Report:
                 "miss_rate_at_1_fppi": each.curve.miss_rate(1),
                 "log_average_miss_rate": each.curve.log_average_miss_rate,
                 "work": each.work,
+                "trained_on": each.trained_on,
                 "curve": {name: values.tolist() for name, values in vars(each.curve).items()},
             }
             for each in self.classes
         ]
-        return {"ap": self.ap, "images": len(self.classes[0].detections), "classes": classes}
+        about = {"measured_on": self.measured_on, "notes": list(self.notes)}
+        return {"ap": self.ap, "images": self.images, **about, "classes": classes}
 
     def __str__(self) -> str:
         lines = []
         for each in self.classes:
             curve = each.curve
+            seen = f" ({each.trained_on} trained the model)" if each.trained_on else ""
             lines += [
-                f"{each.label}: {len(each.detections)} images, method {each.method}, "
-                f"threshold {each.threshold:g}, IoU 0.5",
+                f"{each.label}: {self.images} images{seen} of {self.measured_on}, "
+                f"method {each.method}, threshold {each.threshold:g}, IoU 0.5",
                 f"  AP, all-point (PASCAL VOC 2010)        {curve.ap:.4f}",
                 f"  AP, 11-point (PASCAL VOC 2007)         {curve.ap_11_point:.4f}",
                 f"  miss rate at 1 FPPI                    {curve.miss_rate(1):.4f}",
@@ -93,39 +114,92 @@ class Report:
         return "\n".join(lines)
 
 
+class Found(NamedTuple):
+    """Detections indexed [model][photo], whether each photo was searched, and if not, why."""
+
+    detections: list[list[Detections]]
+    searched: list[bool]
+    notes: list[str]
+
+
 def evaluate(
-    model: Model | Sequence[Model],
-    data: Dataset,
-    *,
-    label: str | None = None,
-    **options: Unpack[Options],
+    model: Models, data: DataLike, *, label: str | None = None, **options: Unpack[Options]
 ) -> Report:
-    """Measures AP and miss rate by PASCAL's protocol.
+    """Measures AP and miss rate by PASCAL's protocol. It warns of each of the report's notes.
 
     Args:
-        model: One model or several.
-        data: The labelled photos.
+        model: One model or several, as for `detect`.
+        data: The labelled photos, or a path, of which the split test or else val is taken.
         label: The data's name for the class, if it is not the model's. For a single model.
         **options: As for `detect`, but the default threshold is low enough for the whole curve.
     """
-    detector = whole_curve_detector(model, **options)
+    detector, loaded = whole_curve_detector(model, **options), as_dataset(data, TESTING_SPLITS)
+    labels = labels_of(detector, label)
+    for name in labels:
+        loaded.require(name)
+    report = judge(detector, loaded, labels, detect_in_photos(detector, loaded))
+    if loaded is not data:  # Nobody else can show what the reader left out.
+        report = dataclasses.replace(report, notes=(*loaded.notes, *report.notes))
+    for sentence in report.notes:
+        warnings.warn(sentence, stacklevel=2)
+    return report
+
+
+def labels_of(detector: Detector, label: str | None) -> list[str]:
+    """Returns the data's name for each model's class."""
     if label is not None and len(detector.models) > 1:
         raise InputError("a label can be given for a single model only")
-    labels = [label or each.label for each in detector.models]
-    for name in labels:
-        data.require(name)
+    return [label or each.label for each in detector.models]
 
-    reports = []
-    by_model = detect_in_photos(detector, data)
-    for used, name, detections in zip(detector.settings, labels, by_model, strict=True):
-        matches = [
-            match_in(photo, name, found)
-            for found, photo in zip(detections, data.photos, strict=True)
-        ]
+
+def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found) -> Report:
+    """Scores the detections in the photos that were searched and have labels."""
+    require_same("labels", lambda: [labels, *((p.objects, p.crowds) for p in data.photos)])
+    rows = [n for n, photo in enumerate(data.photos) if photo.labelled and found.searched[n]]
+    scored = data.with_photos(data.photos[row] for row in rows)
+    reports, notes = [], [*found.notes]
+    unlabelled = (photo.path for photo in data.photos if not photo.labelled)
+    notes += note("# photo[/s] without labels [is/are] not scored", unlabelled)
+    columns = zip(detector.models, detector.settings, labels, found.detections, strict=True)
+    for model, used, label, detections in columns:
+        if not scored.count(label):
+            raise InputError(f"{data.name}: no box of class {label!r} is left. {'. '.join(notes)}")
+        curve = Curve.of([match_in(data.photos[row], label, detections[row]) for row in rows])
+        seen = recorded(scored.photos, model.trained_on)
         reports.append(
-            ClassReport(name, used.method, used.threshold, Curve.of(matches), detections)
+            ClassReport(label, used.method, used.threshold, curve, detections, len(seen))
         )
-    return Report(tuple(reports))
+        notes += _flatteries(model, scored, label, seen)
+    return Report(tuple(reports), data.title, len(rows), tuple(notes))
+
+
+def lacks_background(photos: Sequence[Photo], label: str) -> bool:
+    """Tells whether every photo is a crop that one box of the class fills."""
+
+    def filled(photo: Photo) -> bool:
+        if not len(boxes := np.concatenate([photo.boxes(label)[0], photo.crowd_boxes(label)])):
+            return False
+        height, width = shape = photo.shape or read_header(photo.path).shape
+        return bool(np.max(area(clip_boxes(boxes, shape))) >= _FILLED * height * width)
+
+    return all(map(filled, photos))
+
+
+def _flatteries(model: Model, scored: Dataset, label: str, seen: list[Photo]) -> list[str]:
+    """Says why a model's figures are better than new photos would give."""
+    name, tuned = f"the {model.label} model", recorded(scored.photos, model.calibrated_on)
+    notes: list[str] = [
+        *note(
+            f"# of the photos trained {name}, so the figures are too high", (p.path for p in seen)
+        ),
+        *note(
+            f"# of the photos calibrated {name}, so its threshold and probabilities suit them",
+            (photo.path for photo in tuned if len(seen) < len(scored)),
+        ),
+    ]
+    if lacks_background(scored.photos, label):
+        notes.append(f"every {label} fills its photo, so with no background AP says very little")
+    return notes
 
 
 def match_in(photo: Photo, label: str, found: Detections) -> Matches:
@@ -133,20 +207,20 @@ def match_in(photo: Photo, label: str, found: Detections) -> Matches:
     return match(found.boxes, found.scores, *photo.boxes(label), photo.crowd_boxes(label))
 
 
-def whole_curve_detector(model: Model | Sequence[Model], **options: Unpack[Options]) -> Detector:
+def whole_curve_detector(model: Models, **options: Unpack[Options]) -> Detector:
     """Returns a detector whose default threshold is low enough for the whole curve."""
     if options.get("threshold") is None:
         options["threshold"] = WHOLE_CURVE_THRESHOLD
     return Detector(model, **options)
 
 
-def detect_in_photos(detector: Detector, data: Dataset) -> list[list[Detections]]:
-    """Returns the detections of each model in each photo, indexed [model][photo]."""
-
-    def read(photo: Photo) -> np.ndarray:
-        with naming(photo.path):
-            return detector.check_size(photo.read())
-
-    batches = on_all_hosts(lambda b: detector.many(list(map(read, b))), in_batches(data.photos))
-    found = progress(itertools.chain.from_iterable(batches), "detecting", len(data))
-    return [list(column) for column in zip(*found, strict=True)]
+def detect_in_photos(detector: Detector, data: Dataset, journal: Journal | None = None) -> Found:
+    """Runs a detector on a data set. It raises an error only if no photo can be searched."""
+    outcomes = list(detect_in_files(detector, data.photos, journal))
+    errors = [each.error for each in outcomes if each.error]
+    if len(errors) == len(data):
+        raise errors[0] if errors else InputError(f"{data.name}: it has no photos")
+    nothing = [no_detections()] * len(detector.models)
+    columns = zip(*(each.found or nothing for each in outcomes), strict=True)
+    searched = [not each.error for each in outcomes]
+    return Found(list(map(list, columns)), searched, [*note(UNREADABLE, errors)])

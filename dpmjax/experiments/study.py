@@ -1,6 +1,7 @@
 """What the experiments share: flags, trained variants that are kept for reuse, and output."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,10 +10,10 @@ from urllib.parse import quote
 
 from absl import flags
 
-from dpmjax.cli.command import Command, check_folder, run
+from dpmjax.cli.command import Command, run
 from dpmjax.cli.config_flag import declare_config
 from dpmjax.errors import InputError
-from dpmjax.experiments.results import Results
+from dpmjax.experiments.results import Results, told
 from dpmjax.io.dataset import Dataset, class_name
 from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model
@@ -23,8 +24,9 @@ from dpmjax.models.hierarchy import Hierarchy
 _QUICK_PHOTOS = 6
 _QUICK_CONFIG: dict[str, Any] = {
     "components": 1,
-    "root_rows": 3,
-    "root_columns": 3,
+    "root_rows": None,
+    "root_columns": None,
+    "max_root_cells": 9,
     "levels_per_octave": 3,
     "rounds": 1,
     "mining_steps": 1,
@@ -70,8 +72,7 @@ class Study:
         declare_config(command, TrainConfig())
         command.parse(required=["data", "workdir"])
         self.given = given = command.flags
-        self._folder = Path(given.workdir) / ("quick" if given.quick else "")
-        check_folder(self._folder)
+        self._folder = command.outputs.folder(given.workdir) / ("quick" if given.quick else "")
         if given.config.family != "hierarchy":
             raise InputError("this experiment needs a hierarchy, so config.family must be that")
         # The paper has no box regression.
@@ -79,7 +80,7 @@ class Study:
             given.config, box_regression=False, **(_QUICK_CONFIG if given.quick else {})
         )
         self._models = {class_name(each.label): each for each in map(_load_hierarchy, given.model)}
-        test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS)
+        test = told(load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS))
         named = [label for label in test.labels if label] or ["object"]
         self.labels = list(map(class_name, given.label or self._models or named))
         self.test = self._sampled(test)
@@ -90,8 +91,12 @@ class Study:
         folder, config = self._variant(label, changes)
         if config == self._config and label in self._models:
             return self._models[label]
+        return cast(Hierarchy, train_in(folder, self._training, label, config))
+
+    @functools.cached_property
+    def _training(self) -> Dataset:
         data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
-        return cast(Hierarchy, train_in(folder, self._sampled(data), label, config))
+        return self._sampled(told(data))
 
     def training_seconds(self, label: str, **changes: Any) -> float | None:
         """Returns how long that model took to train, or None if it was given."""
@@ -114,7 +119,7 @@ class Study:
         kinds = [[p for p in data.photos if not p.boxes(name)[1].all()] for name in self.labels]
         kinds.append([photo for photo in data.photos if not photo.objects])
         photos = dict.fromkeys(photo for kind in kinds for photo in kind[:_QUICK_PHOTOS])
-        return dataclasses.replace(data, photos=tuple(photos))
+        return dataclasses.replace(data, photos=tuple(photos), origin=None)
 
 
 def _load_hierarchy(source: str) -> Hierarchy:
@@ -127,4 +132,4 @@ def launch(
     main: Callable[[Command], None], doc: str | None, argv: Sequence[str] | None = None
 ) -> int:
     """Runs an experiment as a command, and returns the exit status."""
-    return run(lambda: main(Command(doc, sys.argv[1:] if argv is None else argv)))
+    return run(main, Command(doc, sys.argv[1:] if argv is None else argv))

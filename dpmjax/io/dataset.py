@@ -1,9 +1,8 @@
 """Labelled photos, whatever format they came from."""
 
 import dataclasses
-import math
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from dpmjax.errors import InputError
 from dpmjax.io.images import read_image
 
 UNNAMED = ""
-_FURTHEST = 1e9
+
+Box = tuple[float, float, float, float]
 
 
 class Labelled(NamedTuple):
@@ -25,7 +25,7 @@ class Labelled(NamedTuple):
         difficult: Whether training and evaluation ignore it.
     """
 
-    box: tuple[float, float, float, float]
+    box: Box
     label: str = UNNAMED
     difficult: bool = False
 
@@ -42,6 +42,7 @@ class Photo:
         crowds: Regions that hold many unlabelled objects of their class. They give no negatives,
             and evaluation ignores what is found in them.
         coco_id: The image's id in a COCO file.
+        voc_id: Its id in a VOC devkit's list.
     """
 
     path: Path
@@ -50,6 +51,12 @@ class Photo:
     exhaustive: bool = True
     crowds: tuple[Labelled, ...] = ()
     coco_id: int | str | None = None
+    voc_id: str | None = None
+
+    @property
+    def labelled(self) -> bool:
+        """Whether anybody has said what it shows, even if that is nothing."""
+        return self.exhaustive or bool(self.objects or self.crowds)
 
     def boxes(self, label: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns the boxes [n, 4] of a class, and whether each is difficult [n]."""
@@ -76,6 +83,16 @@ class Photo:
         return image
 
 
+class Origin(NamedTuple):
+    """Where a data set was loaded from, its format, the names of its splits, and the options."""
+
+    path: Path
+    format: str
+    splits: tuple[str, ...]
+    images: Path | None = None
+    ignore_exif: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Labelled photos.
@@ -84,8 +101,9 @@ class Dataset:
         photos: The photos.
         name: What messages call them.
         split: The split that they are.
-        notes: Sentences on what the reader left out.
+        notes: A sentence for each kind of thing that the reader left out, guessed or mended.
         coco_ids: The id of each class in a COCO file.
+        origin: Where the other splits are, if it was loaded from files.
     """
 
     photos: tuple[Photo, ...]
@@ -93,9 +111,19 @@ class Dataset:
     split: str = "all"
     notes: tuple[str, ...] = ()
     coco_ids: tuple[tuple[str, int | str], ...] = ()
+    origin: Origin | None = None
 
     def __len__(self) -> int:
         return len(self.photos)
+
+    @property
+    def title(self) -> str:
+        """What a figure that was measured on it names, such as "the split val of VOC2007"."""
+        return f"the split {self.split} of {self.origin.path if self.origin else self.name}"
+
+    def with_photos(self, photos: Iterable[Photo], notes: Iterable[str] = ()) -> "Dataset":
+        """Returns the same data set with other photos, and more notes."""
+        return dataclasses.replace(self, photos=tuple(photos), notes=(*self.notes, *notes))
 
     @property
     def labels(self) -> list[str]:
@@ -106,7 +134,7 @@ class Dataset:
         """Returns at most `count` of the photos, evenly spaced."""
         count = min(count, len(self))
         indices = ((2 * step + 1) * len(self) // (2 * count) for step in range(count))
-        return dataclasses.replace(self, photos=tuple(self.photos[index] for index in indices))
+        return self.with_photos(self.photos[index] for index in indices)
 
     def count(self, label: str) -> int:
         """Returns the number of boxes of a class that are not marked difficult."""
@@ -117,60 +145,19 @@ class Dataset:
         if not self.count(label):
             named = ", ".join(filter(None, self.labels))
             others = f"; its classes are {named}" if named else ""
+            if marked := sum(
+                len(p.boxes(label)[0]) + len(p.crowd_boxes(label)) for p in self.photos
+            ):
+                others = f"; all {marked} are marked as difficult, ignored or iscrowd"
+            elif not any(photo.objects for photo in self.photos):
+                others = f"; no label file with a box was found for {self.title}"
             raise InputError(f"{self.name}: no usable boxes of class {label!r}{others}")
-
-
-# A reader for each split of a data set. It takes the pictures' folder, if the user named one.
-Splits = dict[str, Callable[[Path | None], Dataset]]
 
 
 def class_name(label: str) -> str:
     """Returns the form in which labels are compared."""
     name = unicodedata.normalize("NFC", label).strip().casefold()
     return "person" if name.startswith("pasperson") or name == "inriaperson" else name
-
-
-def number(text: str | None, what: str) -> float:
-    """Parses a coordinate or a size."""
-    if text is None:
-        raise InputError(f"{what} is missing")
-    try:
-        if math.isfinite(value := float(text)):
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"{what} is {text!r}, not a number such as 12 or 12.5")
-
-
-def flag(text: str | None, what: str) -> bool:
-    """Parses a yes-or-no field, which is no when absent."""
-    word = (text or "").strip().lower()
-    if word in ("", "false", "no", "unspecified"):
-        return False
-    return word in ("true", "yes") or number(text, what) != 0
-
-
-def checked_box(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
-    """Returns a box, unless it is inside out. One with no area is too small for any model."""
-    if x2 < x1 or y2 < y1 or max(map(abs, (x1, y1, x2, y2))) > _FURTHEST:
-        raise InputError(f"a box at ({x1:g}, {y1:g}) is {x2 - x1:g} wide and {y2 - y1:g} high")
-    return x1, y1, x2, y2
-
-
-def hull(points: Sequence[float]) -> tuple[float, float, float, float]:
-    """Returns the box around points x, y, x, y, ..."""
-    if len(points) % 2:
-        raise InputError("a polygon has an odd number of coordinates")
-    return checked_box(min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2]))
-
-
-def stated_shape(height: str | None, width: str | None) -> tuple[int, int] | None:
-    """Parses an image's size. Tools that do not know it leave it out or write zeros."""
-    shape = (
-        round(number((height or "").strip() or "0", "the height")),
-        round(number((width or "").strip() or "0", "the width")),
-    )
-    return shape if min(shape) > 0 else None
 
 
 def _of_class(objects: tuple[Labelled, ...], label: str) -> tuple[np.ndarray, np.ndarray]:

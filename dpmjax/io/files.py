@@ -1,22 +1,22 @@
-"""Reading and writing files, with errors that name the file."""
+"""Reading, listing and writing files, with errors that name the file."""
 
+import collections
 import contextlib
-import io
+import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
-from xml.etree import ElementTree
 
 from dpmjax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-MAX_ANNOTATION_BYTES = 256 * 2**20
-MAX_XML_DEPTH = 64
+MAX_LISTED_FILES = 3_000_000
 DRAFT_PREFIX = ".dpmjax-"
-_SAMPLED_FILES = 50
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")  # What systems leave in folders.
 
 
 class _NamedError(InputError):
@@ -35,17 +35,35 @@ def naming(path: PathLike) -> Iterator[None]:
         raise _NamedError(str(error) if named else f"{path}: {error}") from error
 
 
+def as_path(path: object, what: str) -> Path:
+    """Returns an argument as a path. If it is none, the caller may have swapped two."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected {what}, not {type(path).__name__}: check the arguments' order")
+    return Path(path)
+
+
+def file_digest(path: PathLike) -> bytes:
+    """Returns the SHA-256 of a file's content."""
+    with naming(path), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def write_file(path: PathLike, content: bytes) -> None:
     """Writes all of `content` or nothing, making the folder if need be."""
     with replacing(path) as file:
         file.write(content)
 
 
+def is_stream(path: PathLike) -> bool:
+    """Tells a pipe or a device, such as /dev/null, from a file."""
+    return Path(path).is_char_device() or Path(path).is_fifo()
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Opens a draft that takes the place of `path` once it is whole."""
+    """Opens a draft that takes the place of `path`, and its permissions, once it is whole."""
     with naming(path):
-        if Path(path).is_char_device() or Path(path).is_fifo():
+        if is_stream(path):
             with Path(path).open("wb") as file:
                 yield file
             return
@@ -54,6 +72,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         draft = target.with_name(f"{DRAFT_PREFIX}{secrets.token_hex(8)}")
         try:
             with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -62,68 +82,42 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
 
 
-def read_annotation(path: Path) -> bytes:
-    """Returns the bytes of an annotation file, unless it is past the limit."""
-    if path.stat().st_size > MAX_ANNOTATION_BYTES:
-        raise InputError(f"annotation files may have at most {MAX_ANNOTATION_BYTES >> 20} MB")
-    return path.read_bytes()
+def files_in(folder: Path) -> list[Path]:
+    """Lists the files in a folder and its subfolders, linked ones too, but for hidden ones.
+
+    A folder that cannot be read is listed as a file, so that it is counted as left out.
+    """
+    found: list[Path] = []
+    # With each folder go the real paths of those that led to it. A link to one is a circle.
+    waiting = collections.deque([(folder, tuple(folder.resolve().parents))])
+    while waiting:
+        place, above = waiting.popleft()
+        if (real := place.resolve()) in above:
+            continue
+        try:
+            entries = list(os.scandir(place))
+        except OSError:
+            found.append(place)
+            continue
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+                continue
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                waiting.append((place / entry.name, (*above, real)))
+            elif "." not in entry.name and (target := _flattened_link(place / entry.name)):
+                waiting.append((target, (*above, real)))
+            else:
+                found.append(place / entry.name)
+        if len(found) + len(waiting) > MAX_LISTED_FILES:
+            raise InputError(f"{folder}: a folder may hold at most {MAX_LISTED_FILES:,} files")
+    return sorted(set(found), key=lambda path: path.parts)
 
 
-def read_lines(path: Path) -> list[str]:
-    """Returns the lines of a text file, without the space around each."""
-    try:
-        return [line.strip() for line in read_annotation(path).decode("utf-8-sig").splitlines()]
-    except UnicodeDecodeError as error:
-        raise InputError("its text is not UTF-8: save it again with that encoding") from error
-
-
-def read_xml(path: Path) -> ElementTree.Element:
-    """Returns the root of an annotation file. Names of tags and attributes are in lower case."""
-    depth = 0
-    for event, element in _xml_events(path):
-        depth += 1 if event == "start" else -1
-        if depth > MAX_XML_DEPTH:
-            raise InputError(f"XML may be nested at most {MAX_XML_DEPTH} deep")
-        if event == "end":
-            element.tag = _plain_tag(element)
-            element.attrib = {name.lower(): value for name, value in element.items()}
-    return element
-
-
-def xml_files(path: Path, root_tag: str) -> list[Path]:
-    """Lists those of `path`, or of the files in it, that are XML with a given root."""
-    files = [path] if path.is_file() else entries(path).values()
-    files = [file for file in files if file.suffix.lower() == ".xml"]
-
-    def tag(file: Path) -> str:
-        with naming(file):
-            return _plain_tag(next(_xml_events(file))[1])
-
-    # A folder may hold a file for each photo, and one look at a few is enough to rule it out.
-    if not any(tag(file) == root_tag for file in files[:_SAMPLED_FILES]):
-        return []
-    return [file for file in files if tag(file) == root_tag]
-
-
-def entries(folder: Path) -> dict[str, Path]:
-    """Lists what a folder shows, in order, by lower-case name. A missing folder is empty."""
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    shown: dict[str, Path] = {}
-    for path in paths:
-        if not (name := path.name.lower()).startswith("."):
-            # Where two names differ only in case, both must be listed.
-            shown[f"{name}/{path.name}" if name in shown else name] = path
-    return shown
-
-
-def _xml_events(path: Path) -> Iterator[tuple[str, ElementTree.Element]]:
-    try:
-        yield from ElementTree.iterparse(
-            io.BytesIO(read_annotation(path).lstrip()), ("start", "end")
-        )
-    except (ElementTree.ParseError, LookupError) as error:
-        raise InputError(f"not valid XML ({error})") from error
-
-
-def _plain_tag(element: ElementTree.Element) -> str:
-    return element.tag.rpartition("}")[2].lower()
+def _flattened_link(file: Path) -> Path | None:
+    """Follows a link to a folder that Git on Windows, or a zip file, has made a line of text."""
+    with contextlib.suppress(OSError, ValueError):
+        if file.is_file() and file.stat().st_size < 256:
+            text = file.read_text(encoding="utf-8")
+            target = Path(os.path.normpath(file.parent / text))
+            return target if text.startswith("../") and target.is_dir() else None
+    return None

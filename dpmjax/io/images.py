@@ -2,39 +2,87 @@
 
 import contextlib
 import io
+import os
+import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dpmjax.chunks import Array
 from dpmjax.errors import InputError
 from dpmjax.features.plan import MAX_PIXELS, check_size
-from dpmjax.io.files import PathLike, naming, write_file
+from dpmjax.io.files import PathLike, as_path, naming
+
+ImageLike = Array | Image.Image | PathLike
 
 # Pillow opens many more, some of them by running other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 IMAGE_SUFFIXES = frozenset({
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif",
-    ".ppm", ".pgm", ".pnm",
+    ".ppm", ".pgm", ".pnm", ".avif", ".heic", ".heif", ".hif", ".mpo",
 })  # fmt: skip
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_FEWEST_GREYS = 64
+
+
+class Orientation(NamedTuple):
+    """What an EXIF tag asks for: first the axes swap, then each may be reversed."""
+
+    swapped: bool = False
+    flip_x: bool = False
+    flip_y: bool = False
+
+    @property
+    def turned(self) -> bool:
+        """Whether the image as shown differs from the stored one."""
+        return any(self)
+
+
+_ORIENTATIONS = {
+    2: (Orientation(flip_x=True), Image.Transpose.FLIP_LEFT_RIGHT),
+    3: (Orientation(flip_x=True, flip_y=True), Image.Transpose.ROTATE_180),
+    4: (Orientation(flip_y=True), Image.Transpose.FLIP_TOP_BOTTOM),
+    5: (Orientation(swapped=True), Image.Transpose.TRANSPOSE),
+    6: (Orientation(swapped=True, flip_x=True), Image.Transpose.ROTATE_270),
+    7: (Orientation(swapped=True, flip_x=True, flip_y=True), Image.Transpose.TRANSVERSE),
+    8: (Orientation(swapped=True, flip_y=True), Image.Transpose.ROTATE_90),
+}
+
+
+class Header(NamedTuple):
+    """An image's height and width as it is shown, and how its stored pixels are turned for that."""
+
+    shape: tuple[int, int]
+    orientation: Orientation
 
 
 def read_image(path: PathLike) -> np.ndarray:
     """Reads an image file, turned as its EXIF tag says, with transparency over white."""
-    with _opened(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return _pixels(image)
+    with _opened(as_path(path, "the path of an image")) as image:
+        try:
+            return _pixels(image)
+        except OSError:
+            if image.format != "JPEG" or (whole := _with_end_marker(Path(path))) is None:
+                raise
+            return whole
 
 
-def image_shape(path: PathLike) -> tuple[int, int]:
-    """Returns the height and width of an image as it is shown. Most formats need no decoding."""
+def read_header(path: PathLike) -> Header:
+    """Reads what `Header` holds, without decoding the pixels."""
     with _opened(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        # Pillow decodes a whole PNG to see whether a tag comes after the pixels.
+        bare = image.format == "PNG" and not re.search(
+            rb"eXIf|Raw profile type exif|XML:com.adobe.xmp", Path(path).read_bytes()
+        )
+        tag = 1 if bare else _orientation_tag(image)
+        orientation = _ORIENTATIONS[tag][0] if tag in _ORIENTATIONS else Orientation()
         # Pillow turns a TIFF itself, and reports the size that results.
-        turned = image.format != "TIFF" and orientation in range(5, 9)
-        return image.size if turned else (image.height, image.width)
+        swapped = orientation.swapped and image.format != "TIFF"
+        return Header(image.size if swapped else (image.height, image.width), orientation)
 
 
 def sample_image(name: str) -> np.ndarray:
@@ -42,29 +90,16 @@ def sample_image(name: str) -> np.ndarray:
     return read_image(Path(__file__).parents[1] / "samples" / f"{name}.png")
 
 
-def write_image(path: PathLike, image: Image.Image) -> None:
-    """Writes an image in the format that the file's ending names."""
-    kind = Image.registered_extensions().get(Path(path).suffix.lower())
-    if kind not in _FORMATS:
-        raise InputError(f"{path}: the name must end in an image format, such as .png or .jpg")
-    content = io.BytesIO()
-    image.save(content, kind, **({"quality": 92} if kind == "JPEG" else {}))
-    write_file(path, content.getvalue())
-
-
-def images_in(folder: Path) -> list[Path]:
-    """Lists the image files in a folder and its subfolders, leaving out hidden ones."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not path.is_dir()
-        and not any(name.startswith(".") for name in path.relative_to(folder).parts)
-    )
-
-
-def as_rgb(image: Array) -> np.ndarray:
-    """Checks an array that should be an image. A grey one gets three equal colours."""
+def as_rgb(image: ImageLike) -> np.ndarray:
+    """Returns the pixels of a path, a Pillow image or an array. Grey gets three equal colours."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(image)
+    if isinstance(image, Image.Image):
+        check_size((image.height, image.width))
+        with naming(getattr(image, "filename", "") or "the Pillow image"):
+            return _pixels(image)
+    if not hasattr(image, "__array__"):
+        as_path(image, "an image, as an array, a path or a Pillow image")
     pixels = np.asarray(image)
     if pixels.dtype != np.uint8:
         raise InputError(
@@ -83,25 +118,72 @@ def as_rgb(image: Array) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
-    with naming(path):
+    with naming(path), open(path, "rb") as file:
+        content = file if file.seekable() else io.BytesIO(file.read())
+        formats = _heic_formats() if _HEIC.match(content.read(12)) else _FORMATS
         try:
-            with Image.open(path, formats=_FORMATS) as image:
+            with Image.open(content, formats=formats) as image:
                 check_size((image.height, image.width))
                 yield image
         except UnidentifiedImageError as error:
-            raise InputError(f"not an image in a known format ({', '.join(_FORMATS)})") from error
+            raise InputError(f"not an image in a known format ({', '.join(formats)})") from error
         except Image.DecompressionBombError as error:
             raise InputError(f"the limit is {MAX_PIXELS // 10**6} megapixels") from error
-        except (SyntaxError, EOFError) as error:
+        except (SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
             raise InputError(f"the image is damaged ({error})") from error
+
+
+def _heic_formats() -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise InputError("HEIC needs one more library: pip install pillow-heif") from error
+    pillow_heif.register_heif_opener()
+    return "AVIF", "HEIF"
+
+
+def _orientation_tag(image: Image.Image) -> int:
+    """Reads this one tag, since cameras get the others wrong. A viewer ignores one that is bad."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, OverflowError, struct.error):
+        return 1
+
+
+def _with_end_marker(path: Path) -> np.ndarray | None:
+    """Reads a JPEG that lacks only its end marker: then what is put before one changes nothing."""
+    content = path.read_bytes().removesuffix(b"\xff")
+    first, second = (
+        _pixels(Image.open(io.BytesIO(content + filler + b"\xff\xd9"), formats=["JPEG"]))
+        for filler in (b"", bytes(range(100, 200)))
+    )
+    return first if np.array_equal(first, second) else None
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range: save it with 8 or 16 bits")
+    image.load()  # This turns a TIFF, and drops its tag.
+    if (tag := _orientation_tag(image)) in _ORIENTATIONS:
+        image = image.transpose(_ORIENTATIONS[tag][1])
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey at 255.
-        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _eight_bits(grey: np.ndarray) -> np.ndarray:
+    """Keeps the top bits in use, since a file does not say how many its sensor had.
+
+    Where that leaves few greys, as in a thermal image, the range in use is stretched instead.
+    """
+    least, most = int(grey.min()), int(grey.max())
+    shift = max(most.bit_length() - 8, 0)
+    low, high = np.percentile(grey, [0.1, 99.9])
+    if least == most or (least >= 0 and (not shift or high - low >= _FEWEST_GREYS << shift)):
+        return (grey.clip(0) >> shift).astype(np.uint8)
+    # A few dead or hot pixels must not take up the range.
+    spread = high - low or np.inf
+    low, high = max(least, low - spread), min(most, high + spread)
+    return ((grey - np.float32(low)) * (255 / (high - low))).clip(0, 255).round().astype(np.uint8)

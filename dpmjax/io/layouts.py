@@ -1,31 +1,55 @@
-"""Recognises a data set by its layout, and loads one split of it."""
+"""Recognises the format of a data set, and loads one split of it."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dpmjax.errors import InputError
-from dpmjax.io import coco, cvat, dlib, pascal_text, voc, yolo
-from dpmjax.io.dataset import Dataset, Photo, Splits
-from dpmjax.io.files import PathLike, entries, naming
+from dpmjax.io.dataset import Dataset, Origin
+from dpmjax.io.files import PathLike, as_path, files_in, naming
+from dpmjax.io.folders import is_photo, skipped
+from dpmjax.io.formats import (
+    coco,
+    cvat,
+    dlib,
+    label_studio,
+    labelme,
+    pascal_text,
+    tensorflow_csv,
+    voc,
+    yolo,
+    yolo_splits,
+)
+from dpmjax.io.labels import names
+from dpmjax.io.labels.assembly import assemble
+from dpmjax.io.labels.entries import Entry, Reading, Splits
+from dpmjax.io.labels.grouping import file_for_each_photo
+from dpmjax.io.labels.inventory import Inventory
+from dpmjax.io.labels.pairing import Place
+from dpmjax.notes import note
+
+DataLike = Dataset | PathLike
 
 TRAINING_SPLITS = ("train", "trainval")
 TESTING_SPLITS = ("test", "val")
+CALIBRATION_SPLITS = ("val", *TRAINING_SPLITS)
 
-# The most distinctive come first.
-_LAYOUTS = (
-    pascal_text.inria_splits,
-    voc.devkit_splits,
-    yolo.configured_splits,
-    dlib.splits,
-    cvat.splits,
-    coco.splits,
-    voc.loose_splits,
-    pascal_text.loose_splits,
-    yolo.loose_splits,
-)
-_SYNONYMS = {"training": "train", "testing": "test", "valid": "val", "validation": "val"}
+# Of two formats that lie equally deep in a folder, the earlier is read.
+_READERS: dict[str, Callable[[Inventory, list[Path]], Splits]] = {
+    "dlib": dlib.splits,
+    "CVAT": cvat.splits,
+    "COCO": coco.splits,
+    "VOC": voc.loose_splits,
+    "PASCAL": pascal_text.splits,
+    "YOLO": yolo.loose_splits,
+    "LabelMe": labelme.splits,
+    "Label Studio": label_studio.splits,
+    "CSV": tensorflow_csv.splits,
+}
+FORMATS = "VOC, COCO, YOLO, CVAT, LabelMe, Label Studio, TensorFlow's CSV, dlib or INRIA"
+_NO_LABELS = "no labels"
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
+_SHOWN_AS = {"training": "train", "testing": "test", "valid": "val", "validation": "val"}
 
 
 def load_dataset(
@@ -34,72 +58,153 @@ def load_dataset(
     *,
     images: PathLike | None = None,
     prefer: Sequence[str] = TRAINING_SPLITS,
+    ignore_exif: bool = False,
 ) -> Dataset:
-    """Loads labels in the format of VOC, COCO, YOLO, CVAT, dlib or INRIA. Images are read later.
+    """Loads labelled photos. Their pixels are read later.
+
+    Whatever is left out, guessed or mended has a sentence in the result's `notes`.
 
     Args:
-        path: A folder or an annotation file.
+        path: A folder or a label file, in a format that docs/data.md lists.
         split: The split's name, in any letter case.
-        images: The pictures' folder, if it is not where the layout says.
+        images: The photos' folder, if it is not where the layout says.
         prefer: Without `split`, the first of these that exists is taken. A lone split always is.
+        ignore_exif: Whether the boxes were drawn on the stored pixels of photos that their EXIF
+            tag turns. It matters only where the labels do not show that themselves.
     """
+    path = as_path(path, "the path of a data set")
     with naming(path):
-        Path(path).stat()
-        if not (splits := _splits_at(Path(path)) or _split_folders(Path(path))):
-            raise InputError(
-                "not a known layout: expected the labels of VOC, COCO, YOLO, CVAT, dlib or INRIA"
-            )
-        wanted = [split] if split else prefer
-        chosen = next(filter(None, (_matching(name.lower(), splits) for name in wanted)), None)
-        if chosen is None and len(splits) == 1 and not split:
-            [chosen] = splits
-        if chosen is None:
-            raise InputError(
-                f"no split named {' or '.join(wanted)}; choose from {', '.join(list(splits)[:12])}"
-            )
-    data = splits[chosen](Path(images) if images else None)
-    if not data.photos:
-        raise InputError(f"{data.name}: it lists no images")
-    return dataclasses.replace(data, photos=_joined(data), split=_SYNONYMS.get(chosen, chosen))
+        inventory = Inventory(path, Path(images) if images else None)
+        kind, splits, ignored = _recognised(inventory)
+        chosen, notes = _chosen(splits, split, prefer)
+        reading = splits[chosen].read()
+        among_others = chosen if _present(splits) != (chosen,) else None
+    data = assemble(reading, inventory, among_others, ignore_exif=ignore_exif)
+
+    notes += data.notes
+    for other in ignored:
+        template = f"# file[/s] of {other} labels [is/are] left out, since {kind} labels are read"
+        notes += note(f"{template} (to change that, name one)", inventory.labels[other])
+    accounted = inventory.understood.union(*inventory.labels.values())
+    accounted.update(entry.source for entry in [*reading.entries, *(reading.others or ())])
+    rest = (file for file in inventory.files if file not in accounted and not is_photo(file))
+    notes += skipped(rest, "neither photos nor labels")
+    origin = Origin(path, kind, _present(splits), inventory.images, ignore_exif)
+    return dataclasses.replace(
+        data, split=_SHOWN_AS.get(chosen, chosen), notes=tuple(notes), origin=origin
+    )
 
 
-def _splits_at(path: Path) -> Splits:
-    return next(filter(None, (layout(path) for layout in _LAYOUTS)), {})
+def describe_dataset(
+    path: PathLike, images: PathLike | None = None, *, ignore_exif: bool = False
+) -> tuple[Origin, list[str]]:
+    """Finds the format and the splits. Also returns a sentence on each split that is missing."""
+    with naming(path):
+        inventory = Inventory(Path(path), Path(images) if images else None)
+        kind, splits, _ = _recognised(inventory)
+    origin = Origin(Path(path), kind, _present(splits), inventory.images, ignore_exif)
+    return origin, [each.missing for each in splits.values() if each.missing]
 
 
-def _split_folders(path: Path) -> Splits:
-    """Takes subfolders such as `train` and `valid` that each hold a data set of one split."""
-    usual = (*TRAINING_SPLITS, *TESTING_SPLITS)
-    found = {n: _splits_at(each) for n, each in entries(path).items() if _usual(n) in usual}
-    return {name: read for name, own in found.items() if len(own) == 1 for read in own.values()}
+def photos_at(origin: Origin) -> list[Path]:
+    """Lists the photos in the folder of a data set, whether or not a split has them."""
+    folder = origin.images or origin.path
+    return list(filter(is_photo, files_in(folder))) if folder.is_dir() else []
 
 
-def _matching(wanted: str, splits: Splits) -> str | None:
-    if wanted in splits:
-        return wanted
-    alike = [name for name in splits if _usual(name) == _SYNONYMS.get(wanted, wanted)]
-    if len(alike) > 1:
-        raise InputError(f"the split {wanted} could be {' or '.join(alike)}: name one")
-    return next(iter(alike), None)
+def as_dataset(data: DataLike, prefer: Sequence[str]) -> Dataset:
+    """Returns a data set as it is, or loads the preferred split of a path."""
+    if isinstance(data, Dataset):
+        return data
+    return load_dataset(as_path(data, "a data set or its path"), prefer=prefer)
 
 
-def _usual(name: str) -> str:
-    """Makes "valid" and "val2017" into "val"."""
-    word = re.sub(r"[_-]?\d+$", "", name)
-    return _SYNONYMS.get(word, word)
+def other_split(origin: Origin, split: str) -> Dataset:
+    """Loads a split of the data set that another came from."""
+    return load_dataset(origin.path, split, images=origin.images, ignore_exif=origin.ignore_exif)
 
 
-def _joined(data: Dataset) -> tuple[Photo, ...]:
-    """Joins the entries of an image that is listed several times, each with some of its boxes."""
-    photos: dict[Path, Photo] = {}
-    for photo in data.photos:
-        if (earlier := photos.setdefault(photo.path, photo)) is photo:
-            continue
-        if photo.shape != earlier.shape and photo.shape and earlier.shape:
-            raise InputError(f"{data.name}: two entries of different sizes lead to {photo.path}")
-        objects, crowds = (
-            tuple(dict.fromkeys(getattr(earlier, name) + getattr(photo, name)))
-            for name in ("objects", "crowds")
+def spare_validation_split(data: Dataset) -> str | None:
+    """Names the validation split that goes with a training split, if tests have their own."""
+    if not data.origin or names.named_split(data.split) != "train":
+        return None
+    val, test = (_alike(wanted, data.origin.splits) for wanted in ("val", "test"))
+    return val[0] if len(val) == 1 and test else None
+
+
+def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
+    """Returns the format to read, its splits, and the other formats that are there."""
+
+    def depth(kind: str) -> int:
+        folders = {inventory.folders_of(file) for file in inventory.labels[kind]}
+        return min(len(Place.of(each).telling) for each in folders)
+
+    kinds = sorted((kind for kind in _READERS if kind in inventory.labels), key=depth)
+    for kind, layout in (("VOC", voc.devkit_splits), ("YOLO", yolo_splits.configured_splits)):
+        # A layout that only lists photos gives way to labels of another format.
+        if (kind in kinds or not kinds or kind == "YOLO") and (splits := layout(inventory)):
+            return kind, splits, [each for each in kinds if each != kind]
+    if not kinds:
+        return _NO_LABELS, _without_labels(inventory), []
+    kind, *others = kinds
+    splits = _READERS[kind](inventory, inventory.labels[kind])
+    if not splits:
+        raise InputError("it lists no photos")
+    return kind, splits, others
+
+
+def _without_labels(inventory: Inventory) -> Splits:
+    """Takes photos that have no labels, which is enough for some of calibration."""
+    if "OpenCV" in inventory.labels:
+        raise InputError(
+            f"OpenCV's list of samples, {inventory.labels['OpenCV'][0].name}, is not read: "
+            "write it as a CSV file with the columns filename, class, xmin, ymin, xmax and ymax"
         )
-        photos[photo.path] = dataclasses.replace(earlier, objects=objects, crowds=crowds)
-    return tuple(photos.values())
+    photos = list(filter(is_photo, inventory.files))
+    if not photos:
+        if archive := next((f for f in inventory.files if f.suffix.lower() in _ARCHIVES), None):
+            raise InputError(f"{archive.name} is an archive: unpack it, and name the folder")
+        raise InputError(f"not a known layout: expected the labels of {FORMATS}")
+
+    def read(entries: list[Entry]) -> Reading:
+        for entry in entries:
+            entry.names, entry.exhaustive = [entry.source.name], False
+        reading = Reading(str(inventory.path), entries)
+        reading.notes.add(f"no label file of {FORMATS} was found for # photo[/s]", *entries)
+        return reading
+
+    return file_for_each_photo(inventory, photos, read)
+
+
+def _present(splits: Splits) -> tuple[str, ...]:
+    return tuple(name for name, each in splits.items() if not each.extra and not each.missing)
+
+
+def _chosen(splits: Splits, split: str | None, prefer: Sequence[str]) -> tuple[str, list[str]]:
+    """Returns the name of the split to read, and what a user should know of that choice."""
+    listed = [name for name, each in splits.items() if not each.extra]
+    present = _present(splits)
+    missing: list[str] = []
+    for wanted in [split] if split else prefer:
+        alike = [wanted.lower()] if split and split.lower() in splits else _alike(wanted, listed)
+        if len(alike) > 1:
+            raise InputError(f"the split {wanted} could be {' or '.join(alike)}: name one")
+        if alike and not splits[alike[0]].missing:
+            return alike[0], [f"{each}, so {alike[0]} is taken" for each in missing]
+        missing += [splits[name].missing for name in alike]
+    absent = missing[0] if missing else f"no split named {split or ' or '.join(prefer)}"
+    if split or len(present) != 1:
+        raise InputError(f"{absent}; choose from {', '.join(present[:12])}" if present else absent)
+    misleading = missing or names.named_split(present[0])
+    return present[0], [f"{absent}, so {present[0]} is taken"] if misleading else []
+
+
+def _alike(wanted: str, splits: Sequence[str]) -> list[str]:
+    """Returns the splits that a name may mean: "val" finds "valid", "val2017" and "kite_val"."""
+    wanted = wanted.lower()
+    if wanted in splits:
+        return [wanted]
+    # A name such as val2014 is too particular to stand for another.
+    usual = names.folder_split(wanted) if wanted.isalpha() else None
+    plain = [name for name in splits if usual and names.folder_split(name) == usual]
+    return plain or [name for name in splits if usual and names.named_split(name) == usual]

@@ -19,6 +19,8 @@ from dpmjax.scoring.bounds import MAX_CODEWORDS
 
 FORMAT_VERSION = 3
 _BEFORE_VERSION_3 = {"voting": 0.0, "covered": 0.5}
+# These change no detection, so they need no version: a release that lacks them passes over them.
+_RECORDS = {"trained_on": "", "calibrated_on": ""}
 
 Arrays = dict[str, np.ndarray]
 Description = dict[str, Any]
@@ -36,6 +38,7 @@ def encode(model: Model) -> tuple[Description, Arrays]:
     }
     if description["version"] < 3:
         description = {name: v for name, v in description.items() if name not in _BEFORE_VERSION_3}
+    description = {n: v for n, v in description.items() if n not in _RECORDS or v}
     leaves = jax.tree.leaves_with_path(model)
     return description, {
         jax.tree_util.keystr(path, simple=True, separator="."): np.array(
@@ -53,8 +56,11 @@ def decode(description: Description, arrays: Arrays) -> Model:
             f"{FORMAT_VERSION}: upgrade dpmjax"
         )
     require(description["family"] in ("hierarchy", "star"), "family")
+    description = _RECORDS | description
     if description["version"] < 3:
         description = description | _BEFORE_VERSION_3
+    for name in _RECORDS:
+        require(isinstance(description[name], str), name)
     model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
     model = dataclasses.replace(model, **_extras(model, arrays))
     require(isinstance(model.label, str) and model.label, "label")

@@ -14,10 +14,12 @@ import safetensors
 import safetensors.numpy
 
 from dpmjax.errors import InputError
-from dpmjax.io.files import PathLike, naming, write_file
+from dpmjax.io.files import PathLike, as_path, naming, write_file
 from dpmjax.io.model_codecs import decode, encode, require
 from dpmjax.io.release5 import read_release5
 from dpmjax.models.families import Model
+
+ModelLike = Model | PathLike
 
 MAX_MODEL_BYTES = 256 * 2**20
 
@@ -50,12 +52,18 @@ def bundled_models() -> dict[str, Path]:
 def load_model(source: PathLike) -> Model:
     """Loads a bundled model by its name, or by its path a model file or a voc-release5 `.mat`."""
     bundled = bundled_models()
-    path = bundled[source] if isinstance(source, str) and source in bundled else Path(source)
+    path = as_path(source, "a model, its name or its path")
+    if isinstance(source, str) and source in bundled:
+        path = bundled[source]
     with naming(source):
+        if (path / "model.safetensors").is_file():
+            raise InputError(f"it is a folder; its model is {path / 'model.safetensors'}")
         if not path.is_file():
             raise InputError(f"no such model file, and not one of {', '.join(bundled)}")
         if path.stat().st_size > MAX_MODEL_BYTES:
             raise InputError(f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB")
+        if path.suffix.lower() == ".xml":
+            raise InputError("OpenCV's XML is not read: use voc-release5's .mat file of the model")
         if path.suffix.lower() == ".mat":
             return decode(*encode(read_release5(path)))
         try:
@@ -72,16 +80,48 @@ def load_model(source: PathLike) -> Model:
             raise InputError(f"the model's description is damaged ({error!r})") from error
 
 
-def save_model(model: Model, path: PathLike) -> None:
-    """Writes a model file. An existing file is replaced only once the new one is whole."""
-    description, arrays = encode(jax.device_get(model))
-    text = json.dumps(description, default=lambda number: number.item())
+def as_model(model: ModelLike) -> Model:
+    """Returns a model as it is, or loads one by its name or path."""
+    return model if isinstance(model, Model) else load_model(model)
+
+
+def save_model(model: ModelLike, path: PathLike) -> None:
+    """Writes a model file. It replaces only another model, and only once the new one is whole."""
+    target = as_path(path, "the path to save the model at")
     with naming(path):
-        if Path(path).suffix.lower() == ".mat":
+        if target.suffix.lower() == ".mat":
             raise InputError("a model is saved as safetensors, so its name may not end in .mat")
-        decode(json.loads(text), arrays)  # Never write what could not be read back.
-    metadata = {"dpmjax": text, "sha256": _checksum(text, arrays)}
-    write_file(path, safetensors.numpy.save(arrays, metadata))
+        existing = target.resolve()
+        if existing.is_file() and existing.stat().st_size and not is_model_file(existing):
+            raise InputError("it exists and is not a dpmjax model, so it is left alone")
+        content = model_bytes(as_model(model))
+    write_file(path, content)
+
+
+def model_bytes(model: Model) -> bytes:
+    """Returns the content of a model's file."""
+    text, arrays = _flattened(model)
+    decode(json.loads(text), arrays)  # Never write what could not be read back.
+    return safetensors.numpy.save(arrays, {"dpmjax": text, "sha256": _checksum(text, arrays)})
+
+
+def model_digest(model: Model) -> str:
+    """Identifies a model by all that it holds."""
+    return _checksum(*_flattened(model))
+
+
+def is_model_file(path: Path) -> bool:
+    """Tells whether dpmjax saved a file as a model, of whichever version."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return "dpmjax" in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
+def _flattened(model: Model) -> tuple[str, dict[str, np.ndarray]]:
+    description, arrays = encode(jax.device_get(model))
+    return json.dumps(description, default=lambda number: number.item()), arrays
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

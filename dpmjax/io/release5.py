@@ -7,6 +7,8 @@ which leads to a filter. Weights sit in numbered blocks that mirrored components
 __lazy_modules__ = ["scipy.io"]
 
 import dataclasses
+import io
+import struct
 import zlib
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS, mirror_cells
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.io.dataset import class_name
+from dpmjax.io.matlab import only_variable
 from dpmjax.models.star import PART_SIDE, Star, StarComponent, StarGeometry
 
 _REACH = 4
@@ -28,16 +31,19 @@ def read_release5(path: Path) -> Star:
     """Reads a `.mat` file that holds a mixture of stars in the variable `model`."""
     try:
         saved = scipy.io.loadmat(
-            path, squeeze_me=True, struct_as_record=False, variable_names=["model"]
+            io.BytesIO(only_variable(path.read_bytes(), "model")),
+            squeeze_me=True,
+            struct_as_record=False,
         )
-    except NotImplementedError as error:
-        raise InputError("MATLAB's format 7.3 is not read: save it again with -v7") from error
+    except InputError:
+        raise
     except (
         scipy.io.matlab.MatReadError,
         OSError,
         ValueError,
         TypeError,
         IndexError,
+        struct.error,
         zlib.error,
     ) as error:
         raise InputError(f"not a MATLAB file, or a damaged one ({error})") from error

@@ -1,13 +1,16 @@
 """The examples that the solver sees: one for each positive, and a bounded set of negatives."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 
 from dpmjax.learning.solver import Problem
 from dpmjax.learning.vectors import Example
+from dpmjax.packing import packable
 
 
+@packable
 class NegativeKey(NamedTuple):
     """Names a negative. All placements in one root neighbourhood share one hinge term.
 
@@ -35,6 +38,10 @@ class ExampleCache:
     def keys(self) -> frozenset[NegativeKey]:
         """Returns the names of the negatives held now."""
         return frozenset(self._slots)
+
+    def slots_from(self, backgrounds: Container[int]) -> list[int]:
+        """Returns the slots of the negatives that were mined in some backgrounds, by number."""
+        return [slot for key, slot in self._slots.items() if key.neighbourhood[0] in backgrounds]
 
     @property
     def negatives(self) -> int:

@@ -1,6 +1,7 @@
 """Learns a model's cascade thresholds, its probabilities and its default method from photos."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 
@@ -8,15 +9,26 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
-from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, detect_in_photos, evaluate, match_in
-from dpmjax.io.dataset import Dataset
+from dpmjax.evaluation.report import (
+    WHOLE_CURVE_THRESHOLD,
+    detect_in_photos,
+    match_in,
+    whole_curve_detector,
+)
+from dpmjax.hosts import require_same
+from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.layouts import CALIBRATION_SPLITS, DataLike, as_dataset
+from dpmjax.io.model_file import ModelLike, as_model, model_digest
+from dpmjax.io.provenance import contents, record_of, recorded
 from dpmjax.learning.codebook import learn_codebook
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
+from dpmjax.learning.survey import readable, searchable
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.families import Model
 from dpmjax.models.hierarchy import Cascade, Hierarchy
 from dpmjax.models.star import Star
+from dpmjax.notes import counted, say
 
 TOLERATED_AP_LOSS = 0.01
 _FINALS = np.round(np.arange(WHOLE_CURVE_THRESHOLD, 2.01, 0.05), 2).astype(np.float32)
@@ -28,45 +40,77 @@ _FASTEST_FIRST = {
 }
 
 
-def calibrate[Family: Model](
-    model: Family, data: Dataset, *, label: str | None = None, codewords: int | None = None
-) -> Family:
+def calibrate(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    label: str | None = None,
+    codewords: int | None = None,
+    quiet: bool = False,
+) -> Model:
     """Returns a copy of the model that can run its cascades and defaults to a fast method.
 
-    Use photos that the model was not trained on, since those score too high. The cascade needs no
-    labels. Probabilities and the default method are learned only if `data` has boxes of the class.
+    The cascade needs no labels. Probabilities and the default method are learned only from photos
+    that have labels and did not train the model, since those score too high.
 
     Args:
-        model: The model.
-        data: The photos.
+        model: The model, its name or its path.
+        data: The photos, or a path, of which the validation split is taken if it has one.
         label: The data's name for the class, if it is not the model's.
         codewords: If given, the model gets a codebook of this size, learned from the photos.
+        quiet: Whether to keep what was done and left out off standard error.
     """
+    model, given = as_model(model), as_dataset(data, CALIBRATION_SPLITS)
+    tell = (lambda *_: None) if quiet else say
+    tell(*given.notes)
+    require_same("models", partial(model_digest, model))
+    require_same("options", lambda: (label, codewords))
+    require_same("photos or labels", lambda: contents(given))
     if label is not None:
-        data.require(label)
-    if codewords is not None:
-        model = dataclasses.replace(model, codebook=learn_codebook(data, codewords))
-    model = with_cascade(model, data)
+        given.require(label)
     label = label or model.label
-    if not data.count(label):
+    photos, unreadable = readable(given)
+    photos, too_large = searchable(model, photos)
+    if not photos:
+        raise InputError(f"{given.name}: no photo is left. {'. '.join(unreadable + too_large)}")
+    tell(*unreadable, *too_large)
+    if codewords is not None:
+        model = dataclasses.replace(model, codebook=learn_codebook(photos, codewords))
+    model = with_cascade(model, photos)
+    tell(f"learned the cascade from {counted('# photo[/s]', len(photos))} of {given.title}")
+
+    seen = set(recorded(photos.photos, model.trained_on))
+    unseen = photos.with_photos(p for p in photos.photos if p.labelled and p not in seen)
+    if seen:
+        tell(counted("# of them trained the model, and serve[s/] for nothing else", len(seen)))
+    if not unseen.count(label):
+        tell(f"no new photo has a box of class {label!r}: the probabilities and the method stay")
         return model
-    return with_fastest_method(with_probabilities(model, data, label)[0], data, label)
+    model, curve = with_probabilities(model, unpruned(model, unseen), label)
+    model = dataclasses.replace(model, calibrated_on=record_of(unseen.photos))
+    tell(f"learned the probabilities and the method from {len(unseen)}, with AP {curve.ap:.3f}")
+    return with_fastest_method(model, unseen, label)
+
+
+def unpruned(model: Model, data: Dataset) -> dict[Photo, Detections]:
+    """Returns what a search without a cascade finds in each photo, for the whole curve."""
+    detector = whole_curve_detector(model, method="exact" if isinstance(model, Star) else "cf")
+    return dict(zip(data.photos, detect_in_photos(detector, data).detections[0], strict=True))
 
 
 def with_probabilities[Family: Model](
-    model: Family, data: Dataset, label: str
+    model: Family, found: dict[Photo, Detections], label: str
 ) -> tuple[Family, Curve]:
-    """Fits the logistic curve to an unpruned search. Also returns that search's whole curve."""
-    method = "exact" if isinstance(model, Star) else "cf"
-    [report] = evaluate(model, data, label=label, method=method).classes
+    """Fits the logistic curve to what was `found`. Also returns the curve of precision."""
+    matches = [match_in(photo, label, each) for photo, each in found.items()]
     # In a photo that is not fully labelled, a detection that matches nothing may well be right.
-    trust_all = not any(photo.exhaustive for photo in data.photos)
-    judged = []
-    for photo, found in zip(data.photos, report.detections, strict=True):
-        scores, right, _ = match_in(photo, label, found)
-        judged.append(np.column_stack([scores, right])[right | photo.exhaustive | trust_all])
+    trust_all = not any(photo.exhaustive for photo in found)
+    judged = [
+        np.column_stack([scores, right])[right | photo.exhaustive | trust_all]
+        for photo, (scores, right, _) in zip(found, matches, strict=True)
+    ]
     logistic = fit_logistic(*np.concatenate(judged).T)
-    return dataclasses.replace(model, logistic=logistic), report.curve
+    return dataclasses.replace(model, logistic=logistic), Curve.of(matches)
 
 
 def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
@@ -74,7 +118,7 @@ def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
     if isinstance(model, Star):
         return dataclasses.replace(model, cascade=learn_star_cascade(model, data, _FINALS))
     detector = Detector(model, method="cf", threshold=-np.inf)
-    [found] = detect_in_photos(detector, data)
+    [found] = detect_in_photos(detector, data).detections
     if not any(map(len, found)):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")
     stages = [_stage_thresholds(found, number) for number in range(len(model.components))]
@@ -83,10 +127,7 @@ def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
 
 def with_fastest_method[Family: Model](model: Family, data: Dataset, label: str) -> Family:
     """Defaults to the fastest method that keeps the AP of `exact` at the model's threshold."""
-
-    def ap(method: str) -> float:
-        return evaluate(model, data, label=label, method=method, threshold=model.threshold).ap
-
+    ap = partial(_average_precision, model, data, label)
     # A star's cascade that has nothing to prune with is slower than `exact`.
     if isinstance(model, Star) and not (
         model.cascade and model.cascade.at(model.threshold)[1].scores.min() > -np.inf
@@ -99,17 +140,18 @@ def with_fastest_method[Family: Model](model: Family, data: Dataset, label: str)
     return dataclasses.replace(model, method=method)
 
 
-def working_threshold(curve: Curve, *, unseen: bool) -> float:
-    """Returns the middle of the thresholds whose F1 is near the best, which is steadier.
-
-    Objects that the model was trained on score too high, so unless the photos are `unseen` it
-    returns a point only a third of the way up.
-    """
+def working_threshold(curve: Curve) -> float:
+    """Returns the middle of the thresholds whose F1 is near the best, which is steadier."""
     f1 = 2 * curve.precision * curve.recall / np.maximum(curve.precision + curve.recall, 1e-9)
     good = np.flatnonzero(f1 >= 0.95 * f1.max())
     lowest = [*curve.scores.tolist(), WHOLE_CURVE_THRESHOLD][int(good[-1]) + 1]
-    point = lowest + (float(curve.scores[good[0]]) - lowest) / (2 if unseen else 3)
-    return round(100 * point) / 100
+    return round(50 * (lowest + float(curve.scores[good[0]]))) / 100
+
+
+def _average_precision(model: Model, data: Dataset, label: str, method: str) -> float:
+    [found] = detect_in_photos(Detector(model, method=method), data).detections
+    pairs = zip(data.photos, found, strict=True)
+    return Curve.of([match_in(photo, label, each) for photo, each in pairs]).ap
 
 
 def _stage_thresholds(found: list[Detections], component: int) -> np.ndarray:

@@ -12,10 +12,13 @@ from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS, OUTSIDE_CELL
 from dpmjax.features.plan import reference_levels
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts
+from dpmjax.hosts import on_all_hosts, require_same
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import naming
+from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
+from dpmjax.io.provenance import contents
 from dpmjax.models.star import PCA_CHANNELS
+from dpmjax.notes import say
 from dpmjax.parallel import progress
 from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
 
@@ -27,14 +30,18 @@ _CELLS_PER_CHUNK = 500
 _EXACT_WORDS = np.stack([OUTSIDE_CELL, np.zeros(CHANNELS, np.float32)])
 
 
-def learn_codebook(data: Dataset, size: int = 256, *, seed: int = 0) -> np.ndarray:
+def learn_codebook(data: DataLike, size: int = 256, *, seed: int = 0) -> np.ndarray:
     """Clusters the cells of some photos by K-means, and returns the centres [size, 32].
 
     The cell that pads an image and the blank cell are always among them.
     """
     if not len(_EXACT_WORDS) < size <= MAX_CODEWORDS:
         raise InputError(f"a codebook has 3 to {MAX_CODEWORDS} codewords, not {size}")
-    cells = sample_cells(data, seed)
+    photos = as_dataset(data, TRAINING_SPLITS)
+    if photos is not data:
+        say(*photos.notes)
+    require_same("photos", lambda: (size, seed, contents(photos)))
+    cells = sample_cells(photos, seed)
     random = np.random.default_rng(seed)
     start = np.concatenate([_EXACT_WORDS, random.choice(cells, size - len(_EXACT_WORDS))])
     chunks = np.resize(cells, (ceil_div(len(cells), _CELLS_PER_CHUNK), _CELLS_PER_CHUNK, CHANNELS))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from dpmjax.errors import InputError
+from dpmjax.errors import InputError, check_types
 from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, AnyGeometry
 from dpmjax.models.hierarchy import Geometry, Hierarchy
 from dpmjax.models.star import MAX_PARTS, PART_SIDE, Star, StarGeometry
@@ -48,7 +48,8 @@ class TrainConfig:
             star, or more where the photos are too few to fill a batch.
         cache_size: The most negatives held.
         memory_gb: The memory that the whole process may take. It bounds the cache of examples.
-        holdout: The share of photos set aside for calibration, where they hold enough boxes.
+        holdout: The share of photos set aside for calibration, if there is no validation split
+            to spare and they hold enough boxes. Otherwise training cross-validates.
         threshold: The model's working point.
         method: The model's default search.
         seed: Fixes all random choices.
@@ -108,7 +109,11 @@ class TrainConfig:
     latent_folds: int | None = None
 
     def check(self) -> None:
-        """Raises an error that names the first setting out of range."""
+        """Raises an error that names the first setting of the wrong type or out of range."""
+        types = {field.name: field.type for field in dataclasses.fields(self)}
+        if unknown := vars(self).keys() - types.keys():
+            raise InputError(f"config has no field {min(unknown)}; it has {', '.join(types)}")
+        check_types(vars(self), types, "config.")
         choices = {
             "family": ("hierarchy", "star"),
             "mirror": ("latent", "symmetric", "none"),

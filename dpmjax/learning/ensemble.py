@@ -12,10 +12,11 @@ import numpy as np
 
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset
+from dpmjax.io.provenance import joined
 from dpmjax.learning.calibration import with_cascade
 from dpmjax.learning.config import MAX_ASPECTS, TrainConfig
 from dpmjax.learning.recipes import RECIPES
-from dpmjax.learning.survey import survey
+from dpmjax.learning.survey import readable, searchable
 from dpmjax.models.families import Model
 from dpmjax.models.star import MAX_COMPONENTS, Star
 
@@ -34,23 +35,28 @@ _VARIANTS = _Variant(0, 1), _Variant(1, 1.25, symmetric=True), _Variant(1, 0.67)
 
 
 def train_pool(
-    data: Dataset, label: str, config: TrainConfig, train: Callable[[int, TrainConfig], Model]
+    data: Dataset, config: TrainConfig, train: Callable[[int, TrainConfig], Model]
 ) -> Star:
     """Joins the stars that `train(number from 1, settings)` makes, and learns their cascade.
 
-    Every photo has taught some member, so the working point and the probabilities are the means
-    of those that each found on its own unseen photos.
+    A photo that one member set aside has taught another. So the working point and the
+    probabilities are the means of those that each found on its own unseen photos.
     """
     stars = [cast(Star, train(n, each)) for n, each in enumerate(member_configs(config), 1)]
     regressions = [each.regression for each in stars if each.regression is not None]
+    logistics = [np.asarray(each.logistic) for each in stars if each.logistic is not None]
     model = dataclasses.replace(
         stars[0],
         components=tuple(component for each in stars for component in each.components),
         regression=np.concatenate(regressions) if len(regressions) == len(stars) else None,
-        logistic=np.mean([np.asarray(each.logistic) for each in stars], axis=0),
+        logistic=np.mean(logistics, axis=0) if logistics else None,
         threshold=round(float(np.mean([each.threshold for each in stars])), 2),
+        trained_on=joined(each.trained_on for each in stars),
+        calibrated_on=joined(each.calibrated_on for each in stars),
+        cascade=None,
     )
-    return with_cascade(model, survey(data, label).data.spread(_CALIBRATION_PHOTOS))
+    photos = searchable(model, readable(data.spread(_CALIBRATION_PHOTOS)).data).data
+    return with_cascade(model, photos) if photos else model
 
 
 def member_configs(config: TrainConfig) -> list[TrainConfig]:

@@ -12,6 +12,7 @@ from PIL import Image
 from dpmjax.detection.boxes import clip_boxes, cover, iou
 from dpmjax.detection.model_search import ModelSearch, Piece
 from dpmjax.detection.scan import scan
+from dpmjax.features.plan import MAX_PIXELS, MAX_SIDE
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.cache import NegativeKey
@@ -49,19 +50,22 @@ class Background(NamedTuple):
         return image, boxes[: len(objects)], boxes[len(objects) :]
 
 
-def backgrounds_of(data: Dataset, most_shrink: float) -> list[Background]:
+def backgrounds_of(data: Dataset, most_shrink: float, enlargement: float = 1) -> list[Background]:
     """Lists the fully labelled photos, or with none all photos.
 
     Where they are few, turning them shows more clutter. A large photo is shrunk, by at most
-    `most_shrink`, since it would offer millions of negatives far smaller than any object.
+    `most_shrink`, since it would offer millions of negatives far smaller than any object. Only one
+    that would be huge after the model's `enlargement` is shrunk further.
     """
     photos = [photo for photo in data.photos if photo.exhaustive] or data.photos
     turns = range(4 if len(photos) < _ENOUGH_PHOTOS else 1)
 
     def shrink(photo: Photo) -> int:
-        return max(
-            int(min(math.sqrt(math.prod(photo.shape or ()) / _AMPLE_PIXELS), most_shrink)), 1
-        )
+        pixels, longest = math.prod(photo.shape or ()), max(photo.shape or [1])
+        ample = int(min(math.sqrt(pixels / _AMPLE_PIXELS), most_shrink))
+        needed = enlargement * max(math.sqrt(pixels / MAX_PIXELS), longest / MAX_SIDE)
+        # A pyramid's finest level may be a step finer than the smallest object asks for.
+        return max(ample, math.ceil(3 * needed) if needed > 0.5 else 1)
 
     pairs = enumerate(itertools.product(photos, turns))
     return [Background(photo, turn, shrink(photo), number) for number, (photo, turn) in pairs]

@@ -1,144 +1,211 @@
 """`train`: from labelled photos to a calibrated detector."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
+from dpmjax.detection.detections import Detections
+from dpmjax.detection.settings import sizes_sought
+from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
-from dpmjax.io.dataset import Dataset
-from dpmjax.learning import calibration
+from dpmjax.hosts import require_same
+from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
+from dpmjax.io.provenance import contents, record_of
+from dpmjax.learning import calibration, holdout
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.ensemble import train_pool
-from dpmjax.learning.regression import learn_regression
-from dpmjax.learning.survey import survey
+from dpmjax.learning.holdout import Validation
+from dpmjax.learning.regression import Rows, fit_regression, regression_rows
+from dpmjax.learning.survey import searchable, survey
 from dpmjax.learning.trainer import Round, Trainer
 from dpmjax.models.families import Model
+from dpmjax.notes import counted, say
 
 _VOTING = 0.3
-_MIN_HELD_OUT_BOXES = 12
-_MAX_HELD_OUT_PHOTOS = 300
+_FOLDS = 5
+_USELESS_AP, _POOR_AP = 0.1, 0.3
 
 
 def train(
-    data: Dataset,
+    data: DataLike,
     label: str,
     config: TrainConfig | None = None,
     *,
     on_round: Callable[[Round], None] | None = None,
     quiet: bool = False,
 ) -> Model:
-    """Trains a detector for one class.
+    """Trains a detector for one class, and calibrates it on photos that it has not learned from.
 
     Args:
-        data: The labelled photos. Some are set aside for calibration, if there are enough.
+        data: The labelled photos, or a path, of which the training split is taken.
         label: The class, in any letter case. Boxes without a name count as this class.
         config: The settings. By default, the model's shape is chosen from the boxes.
         on_round: Called after each round, with the model so far.
-        quiet: Whether to keep the summary of each round off standard error.
+        quiet: Whether to keep the notes and the summary of each round off standard error.
     """
-    config = config or TrainConfig()
-    config.check()
-    if config.members > 1:
-        return train_pool(
-            data,
-            label,
-            config,
-            lambda _, each: train(data, label, each, on_round=on_round, quiet=quiet),
-        )
-    run = Run(data, label, config, quiet=quiet)
-    for result in run.rounds():
-        if on_round:
-            on_round(result)
-    return run.finish().model
+    if not isinstance(label, str) or not isinstance(config, TrainConfig | None):
+        raise InputError("train takes the data, then the name of a class, then a TrainConfig")
+    settings = config or TrainConfig()
+    settings.check()
+    photos = as_dataset(data, TRAINING_SPLITS)
+    if not quiet:
+        say(*photos.notes)
+    photos.require(label)
+    validation = holdout.validation_for(photos, label)
+
+    def train_one(_: int, own: TrainConfig) -> Model:
+        run = Run(photos, label, own, validation, quiet=quiet)
+        for result in run.rounds():
+            if on_round:
+                on_round(result)
+        return run.finish().model
+
+    if settings.members > 1:
+        return train_pool(photos, settings, train_one)
+    return train_one(1, settings)
 
 
 class Outcome(NamedTuple):
-    """A calibrated model, its curve, and the photos that the curve was measured on, in words."""
+    """A calibrated model, and how good it is.
+
+    Attributes:
+        model: The model.
+        curve: On photos that it has not learned from, if there are any.
+        measured_on: Those photos, in words.
+        summary: The last lines for the user.
+    """
 
     model: Model
-    curve: Curve
+    curve: Curve | None
     measured_on: str
+    summary: list[str]
 
 
 class Run:
     """The steps of `train`, for a caller that saves the state between them."""
 
     def __init__(
-        self, data: Dataset, label: str, config: TrainConfig, *, quiet: bool = False
+        self,
+        data: Dataset,
+        label: str,
+        config: TrainConfig,
+        validation: Validation = Validation(),  # noqa: B008
+        *,
+        quiet: bool = False,
     ) -> None:
         self._quiet = quiet
         config.check()
+        require_same("settings", lambda: (label, config))
+        both = filter(None, (data, validation.data))
+        require_same("photos or labels", lambda: list(map(contents, both)))
         data.require(label)
-        data, notes = survey(data, label)
-        self._learning, self._held_out = set_aside(data, label, config)
+        usable, notes = survey(data, label)
+        if validation.data:
+            self._learning, self._held_out = usable, validation.data
+            self._held_out_are, apart = f"of {validation.data.title}", ""
+        else:
+            self._learning, self._held_out = holdout.set_aside(usable, label, config)
+            self._held_out_are = f"set aside from {data.title}"
+            apart = f"; {len(self._held_out)} of {len(usable)} photos set aside"
         self.trainer = trainer = Trainer(self._learning, label, config)
-        self.notes = [*notes, *trainer.notes]
+        own = [*notes, *validation.notes, *trainer.notes]
+        self.notes = [*data.notes, *own]
         shapes = ", ".join("{}x{}".format(*each.shape) for each in trainer.layout.geometries)
         self.say(
-            f"{trainer.label}: {trainer.usable} boxes in use; {len(self._held_out)} of "
-            f"{len(data)} photos set aside; roots of {shapes} cells (rows x columns)"
+            f"{trainer.label}: {trainer.usable} boxes in use from {data.title}"
+            f"{apart if self._held_out else ''}; roots of {shapes} cells (rows x columns)",
+            *(f"  {each}" for each in own),
         )
-        for note in self.notes:
-            self.say(f"  {note}")
 
-    def say(self, message: str) -> None:
-        """Prints a message on standard error, unless the run is quiet."""
+    def say(self, *messages: str) -> None:
+        """Prints lines on standard error, unless the run is quiet."""
         if not self._quiet:
-            print(message, file=sys.stderr, flush=True)
+            say(*messages)
 
     def rounds(self) -> Iterator[Round]:
-        """Runs the remaining rounds, and sums each up."""
+        """Runs the remaining rounds. Each is summed up once the caller has saved it."""
         for result in self.trainer.rounds():
+            yield result
             self.say(
                 f"round {result.number}/{self.trainer.last_round}: objective "
                 f"{result.objective:.4f}, {result.positives} positives ({result.moved} moved), "
                 f"{result.negatives} negatives, {result.seconds:.0f} s"
             )
-            yield result
 
     def finish(self) -> Outcome:
         """Gives the model of the last round its box regression, and calibrates it."""
-        trainer, held_out = self.trainer, self._held_out
-        config, label, model = trainer.config, trainer.label, trainer.model
+        trainer = self.trainer
+        config, label, rows = trainer.config, trainer.label, None
         if config.box_regression:
-            regression = learn_regression(trainer.search(), self._learning, config.mirror != "none")
-            model = dataclasses.replace(model, regression=regression, voting=_VOTING)
-        photos = held_out or _sample(self._learning, label)
-        model = calibration.with_cascade(model, photos)
-        model, curve = calibration.with_probabilities(model, photos, label)
-        measured_on = f"{len(photos)} {'photos set aside' if held_out else 'training photos'}"
-        self.say(f"AP {curve.ap:.3f} on {measured_on}")
-        threshold = config.threshold
-        if threshold is None and curve.ap > 0:
-            threshold = calibration.working_threshold(curve, unseen=bool(held_out))
+            rows = regression_rows(trainer.search(), self._learning, config.mirror != "none")
+        model = _refining(trainer.model, rows)
+        photos, summary = searchable(
+            model, self._held_out or holdout.representative(self._learning, label)
+        )
+        self.notes += summary
+        model = dataclasses.replace(model, trained_on=record_of(self._learning.photos))
+        if photos:
+            model = calibration.with_cascade(model, photos)
+        if self._held_out and photos:
+            found, source = calibration.unpruned(model, photos), self._held_out_are
+            model = dataclasses.replace(model, calibrated_on=record_of(photos.photos))
+        else:
+            found, source = self._cross_validated(photos, rows), f"of {photos.title}"
+            source += ", by cross-validation"
+
+        curve, threshold = None, config.threshold
+        measured = photos.with_photos(found)
+        measured_on = f"{counted('# photo[/s]', len(measured))} {source}"
+        if boxes := measured.count(label):
+            model, curve = calibration.with_probabilities(model, found, label)
+            summary += [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
+            summary += _verdict(curve.ap)
+            if threshold is None and curve.ap >= _USELESS_AP:
+                threshold = calibration.working_threshold(curve)
+        else:
+            measured_on = "no photos"
+            summary.append(
+                "AP was not measured, and the model has no probabilities: that takes boxes in "
+                "at least two photos that it can search"
+            )
         if threshold is not None:
             model = dataclasses.replace(model, threshold=threshold)
         if config.method:
             model = dataclasses.replace(model, method=config.method)
-        elif held_out:
-            model = calibration.with_fastest_method(model, held_out, label)
-        self.say(f"default method {model.method}, threshold {model.threshold:g}")
-        return Outcome(model, curve, measured_on)
+        elif self._held_out and boxes >= holdout.ENOUGH_BOXES:
+            model = calibration.with_fastest_method(model, photos, label)
+        summary += [f"default method {model.method}, threshold {model.threshold:g}"]
+        summary += [sizes_sought(model)]
+        self.say(*summary)
+        return Outcome(model, curve, measured_on, summary)
+
+    def _cross_validated(
+        self, photos: Dataset, rows: dict[Photo, Rows] | None
+    ) -> dict[Photo, Detections]:
+        """Searches each photo with weights that were solved for without it."""
+        ordered = holdout.by_boxes(self._learning, self.trainer.label).photos[::-1]
+        count = min(_FOLDS, self.trainer.photos_with_positives)
+        found: dict[Photo, Detections] = {}
+        for fold in (set(ordered[first::count]) for first in range(count)):
+            own = photos.with_photos(photo for photo in photos.photos if photo in fold)
+            if own and (model := self.trainer.model_without(fold)):
+                others = rows and {photo: each for photo, each in rows.items() if photo not in fold}
+                found |= calibration.unpruned(_refining(model, others), own)
+        return found
 
 
-def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, Dataset]:
-    """Splits off the photos for calibration: none, if they would hold too few boxes or most."""
-    count = min(round(config.holdout * len(data)), _MAX_HELD_OUT_PHOTOS)
-    # Taking evenly from a list sorted by the number of boxes keeps the share of each kind.
-    shuffled = [data.photos[i] for i in np.random.default_rng(config.seed).permutation(len(data))]
-    shuffled.sort(key=lambda photo: len(photo.clear_boxes(label)))
-    held_out = Dataset(tuple(shuffled), data.name).spread(count)
-    if not _MIN_HELD_OUT_BOXES <= held_out.count(label) <= data.count(label) / 2:
-        held_out = Dataset((), data.name)
-    taken = set(held_out.photos)
-    return Dataset(tuple(p for p in data.photos if p not in taken), data.name), held_out
+def _refining(model: Model, rows: dict[Photo, Rows] | None) -> Model:
+    if rows is None:
+        return model
+    regression = fit_regression(list(rows.values()), len(model.views))
+    return dataclasses.replace(model, regression=regression, voting=_VOTING)
 
 
-def _sample(data: Dataset, label: str) -> Dataset:
-    """Returns some training photos. An even sample alone might miss the few that have boxes."""
-    with_boxes = Dataset(tuple(photo for photo in data.photos if len(photo.clear_boxes(label))))
-    samples = (each.spread(_MAX_HELD_OUT_PHOTOS // 2).photos for each in (with_boxes, data))
-    return Dataset(tuple(dict.fromkeys(photo for each in samples for photo in each)), data.name)
+def _verdict(ap: float) -> list[str]:
+    check = "see with `dpmjax inspect --draw` that the boxes are on the objects"
+    if ap < _USELESS_AP:
+        return [f"warning: the model has learned nothing that holds for new photos: {check}"]
+    if ap < _POOR_AP:
+        return [f"warning: the model has learned little: {check}, and add more of them"]
+    return []

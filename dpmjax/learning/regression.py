@@ -19,20 +19,17 @@ _RIDGE = 0.05
 _PRIOR_ROWS = 4  # Pulls the mean move of a view with few examples towards none.
 
 # The view [n], the inputs [n, 2 * filters + 1] and the moves wanted [n, 4] of some placements.
-_Rows = tuple[np.ndarray, np.ndarray, np.ndarray]
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.ndarray | None:
-    """Fits each view's weights [views, 4, 2 * filters + 1] to the best placements on each box.
-
-    With `mirror`, each photo also counts flipped.
-    """
+def regression_rows(search: ModelSearch, data: Dataset, mirror: bool) -> dict[Photo, Rows]:
+    """Finds the best placements on each box. With `mirror`, each photo also counts flipped."""
     label = search.model.label
     labelled = tuple(photo for photo in data.photos if len(photo.clear_boxes(label)))
     photos = Dataset(labelled).spread(_MAX_PHOTOS).photos
 
-    def on_box(image: np.ndarray, box: np.ndarray) -> _Rows | None:
-        def rows(_: object, hits: Hits) -> _Rows:
+    def on_box(image: np.ndarray, box: np.ndarray) -> Rows | None:
+        def rows(_: object, hits: Hits) -> Rows:
             hits = hits[:_PLACEMENTS_PER_BOX]
             boxes = clip_boxes(hits.boxes, image.shape)
             inputs, units = regression_terms(boxes, hits.filters)
@@ -42,7 +39,7 @@ def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.nda
         thick = np.min(box[2:] - box[:2]) >= 2
         return search_box(search, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
 
-    def in_photo(photo: Photo) -> list[_Rows]:
+    def in_photo(photo: Photo) -> list[Rows]:
         with naming(photo.path):
             image = photo.read()
             boxes = np.asarray(clip_boxes(photo.clear_boxes(label), image.shape))
@@ -53,11 +50,20 @@ def learn_regression(search: ModelSearch, data: Dataset, mirror: bool) -> np.nda
         return [each for each in found if each]
 
     results = progress(on_all_hosts(in_photo, photos), "box regression", len(photos))
-    if not (found := [each for photo in results for each in photo]):
+    return {photo: _joined(own) for photo, own in zip(photos, results, strict=True) if own}
+
+
+def fit_regression(rows: list[Rows], views: int) -> np.ndarray | None:
+    """Returns each view's weights [views, 4, 2 * filters + 1], if there are any rows."""
+    if not rows:
         return None
-    views, inputs, moves = map(np.concatenate, zip(*found, strict=True))
-    by_view = (views == view for view in range(len(search.model.views)))
-    return np.stack([ridge(inputs[rows], moves[rows]) for rows in by_view])
+    numbers, inputs, moves = _joined(rows)
+    return np.stack([ridge(inputs[numbers == n], moves[numbers == n]) for n in range(views)])
+
+
+def _joined(rows: list[Rows]) -> Rows:
+    views, inputs, moves = map(np.concatenate, zip(*rows, strict=True))
+    return views, inputs, moves
 
 
 def ridge(inputs: np.ndarray, moves: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.star import Stages, Star, StarCascade, StarComponent
+from dpmjax.packing import packable
 from dpmjax.parallel import OnEachDevice, progress
 from dpmjax.search.stars.bank import Bank
 from dpmjax.search.stars.records import Placements
@@ -34,6 +35,7 @@ _PRUNED_SHARE = 0.002
 _TRUSTED_RISE = 0.8
 
 
+@packable
 class Terms(NamedTuple):
     """What made up the scores of some detections.
 

@@ -1,17 +1,22 @@
 """Looks over the data before training: what cannot be used, and what the rest calls for."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from dpmjax.detection.boxes import area, clip_boxes
+from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
+from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.io.images import image_shape
+from dpmjax.io.labels.assembly import UNREADABLE
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.initialise import MIN_ROOT_SIDE, USUAL_ENLARGEMENT
 from dpmjax.learning.recipes import RECIPES
+from dpmjax.models.families import Model
+from dpmjax.notes import counted, note
 from dpmjax.parallel import progress
 
 _OTHER_GB = 2.5
@@ -26,29 +31,61 @@ class Survey(NamedTuple):
 
 
 def survey(data: Dataset, label: str) -> Survey:
-    """Leaves out the photos whose boxes were not drawn on the image as it is now shown."""
-    kept, misfits = [], []
-    for photo in progress(data.photos, "checking images"):
-        shape, boxes = image_shape(photo.path), photo.boxes(label)[0]
+    """Leaves out the photos that cannot be read, or whose boxes were not drawn on them."""
+    whole, notes = readable(data.with_photos(photo for photo in data.photos if photo.labelled))
+    kept: list[Photo] = []
+    misfits: list[Photo] = []
+    stated = {photo.path for photo in data.photos if photo.shape}
+    for photo in whole.photos:
+        boxes = photo.boxes(label)[0]
         # Where the labels state the right size, a box far over the border is likely to be meant.
-        least = 0.1 if photo.shape else 0.5
-        outside = area(clip_boxes(boxes, shape)) < least * area(boxes)
-        if outside.any() or (photo.objects and photo.shape not in (None, shape)):
-            misfits.append(photo)
-        else:
-            kept.append(dataclasses.replace(photo, shape=shape))
-    usable, notes = dataclasses.replace(data, photos=tuple(kept)), list(data.notes)
-    if misfits:
-        notes.append(
-            f"{len(misfits)} photos with {data.count(label) - usable.count(label)} boxes are left "
-            f"out, because their labels do not fit the image, which may have been resized or "
-            f"rotated since. The first is {_described(misfits[0])}"
-        )
-        if not usable.count(label):
-            raise InputError(f"{data.name}: {notes[-1]}")
-    if marked := sum(int(photo.boxes(label)[1].sum()) for photo in kept):
-        notes.append(f"{marked} boxes are marked difficult or ignored, and are not learned from")
+        least = 0.1 if photo.path in stated else 0.5
+        outside = area(clip_boxes(boxes, photo.shape or ())) < least * area(boxes)
+        (misfits if outside.any() else kept).append(photo)
+    template = "# photo[/s] [is/are] left out, since a box is mostly outside [it/them]"
+    notes += note(template, (photo.path for photo in misfits))
+    usable = data.with_photos(kept)
+    if not usable.count(label):
+        raise InputError(f"{data.name}: {'. '.join(notes)}")
+    if marked := sum(len(photo.boxes(label)[0]) for photo in kept) - usable.count(label):
+        notes.append(counted("# box[/es] [is/are] marked difficult, and not learned from", marked))
     return Survey(usable, notes)
+
+
+def readable(data: Dataset) -> Survey:
+    """Decodes every photo, so that a damaged one cannot end the long work that follows."""
+
+    def shape_of(photo: Photo) -> tuple[int, int] | InputError:
+        try:
+            height, width, _ = photo.read().shape
+        except InputError as error:
+            return error
+        return height, width
+
+    shapes = list(progress(on_all_hosts(shape_of, data.photos), "checking photos", len(data)))
+    pairs = zip(data.photos, shapes, strict=True)
+    kept = [dataclasses.replace(p, shape=shape) for p, shape in pairs if isinstance(shape, tuple)]
+    errors = (each for each in shapes if isinstance(each, InputError))
+    return Survey(data.with_photos(kept), [*note(UNREADABLE, errors)])
+
+
+def searchable(model: Model, data: Dataset) -> Survey:
+    """Leaves out the `readable` photos that are too large once the model has enlarged them."""
+    detector = Detector(model, method="exact")
+
+    @functools.cache
+    def fits(shape: tuple[int, int]) -> bool:
+        try:
+            detector.pyramid_plans(shape)
+        except InputError:
+            return False
+        return True
+
+    template = (
+        "# photo[/s] [is/are] too large to search at the smallest size, and not calibrated on"
+    )
+    notes = note(template, (photo.path for photo in data.photos if not fits(photo.shape)))
+    return Survey(data.with_photos(photo for photo in data.photos if fits(photo.shape)), [*notes])
 
 
 def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
@@ -94,10 +131,3 @@ def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, 
             "model: raise it, or lower config.cache_size and config.mining_batch"
         )
     return dataclasses.replace(config, cache_size=negatives, mining_batch=batch), positives
-
-
-def _described(photo: Photo) -> str:
-    height, width = image_shape(photo.path)
-    stated = "labelled as {1}x{0}".format(*photo.shape) if photo.shape else ""
-    cause = stated if photo.shape not in (None, (height, width)) else "with a box mostly outside it"
-    return f"{photo.path}, {width}x{height} as shown but {cause}"

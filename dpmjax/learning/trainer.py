@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from dpmjax.detection.hits import Hits
 from dpmjax.detection.model_search import ModelSearch
 from dpmjax.detection.settings import Options, settings_for
 from dpmjax.errors import InputError
+from dpmjax.evaluation.report import lacks_background
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.hosts import on_all_hosts
@@ -94,7 +95,13 @@ class Trainer:
         if not any(photo.exhaustive for photo in data.photos):
             self.notes.append("no photo is known to be fully labelled, so negatives come from all")
         small = np.percentile(boxes[:, 3] - boxes[:, 1], 5)
-        backgrounds = negatives.backgrounds_of(data, small / design.native_height)
+        enlargement = max(design.native_height / (design.min_size or math.inf), 1)
+        backgrounds = negatives.backgrounds_of(data, small / design.native_height, enlargement)
+        if lacks_background([each.photo for each in backgrounds], label):
+            raise InputError(
+                f"{data.name}: every {label} fills its photo, so there is no background to learn "
+                "from: add photos without the object, or with room around it"
+            )
         random = np.random.default_rng(config.seed)
         self._backgrounds = [backgrounds[i] for i in random.permutation(len(backgrounds))]
         self._visits = 0
@@ -106,7 +113,25 @@ class Trainer:
     @property
     def model(self) -> Model:
         """The model after the last finished round."""
-        return self._model(self._locked() if len(self.history) <= 1 else self.weights)
+        return self._finished(self.weights)
+
+    @property
+    def photos_with_positives(self) -> int:
+        """How many photos its boxes are in."""
+        return len(self._positives)
+
+    def model_without(self, photos: Collection[Photo]) -> Model | None:
+        """Solves again without the examples of some photos, unless that leaves none of a kind."""
+        problem = self._problem()
+        signs = np.array(problem.signs)
+        signs[[each.slot for photo in photos for each in self._positives.get(photo, ())]] = 0
+        mined = {each.number for each in self._backgrounds if each.photo in photos}
+        signs[self._cache.slots_from(mined)] = 0
+        if signs.max() <= 0 or signs.min() >= 0:
+            return None
+        # From the present weights, the solver would stop before it had forgotten those photos.
+        start = np.zeros_like(self.weights)
+        return self._finished(solve(problem._replace(signs=signs), start).weights)
 
     def search(self, weights: np.ndarray | None = None) -> ModelSearch:
         """Returns the search that training uses, by default with the present weights."""
@@ -144,15 +169,23 @@ class Trainer:
             own["anchors"] = [each.anchors for each in self.layout.geometries]
         return self._cache.state() | {name: np.asarray(value) for name, value in own.items()}
 
-    def restore(self, state: State) -> None:
-        """Goes on from the `state` of a trainer with the same data and settings."""
+    def restore(self, state: State, *, examples: bool = True) -> None:
+        """Goes on from the `state` of a trainer with the same data and settings.
+
+        Without its `examples`, the boxes may differ a little, and at least one more round is run.
+        """
         if "anchors" in state:
             pairs = zip(self.layout.geometries, state["anchors"].tolist(), strict=True)
             geometries = (StarGeometry(each.shape, tuple(map(tuple, at))) for each, at in pairs)
             self._use(self._stars(geometries))
-        self._cache.restore(state)
+        if state["weights"].shape != (len(self.layout.geometries), self.layout.width):
+            raise InputError("it is of a model of another shape: choose another work folder")
         self.weights, self._visits = state["weights"], int(state["visits"])
         self.history = json.loads(state["history"].item())
+        if examples:
+            self._cache.restore(state)
+        else:
+            del self.history[self.last_round :]
 
     def _use(self, layout: Layout) -> None:
         """Starts an empty cache for a structure."""
@@ -172,10 +205,13 @@ class Trainer:
         floor = self.layout.floor(config.initial_spring)
         self.weights[:, : floor.shape[1]] = floor
 
-    def _locked(self) -> np.ndarray:
+    def _finished(self, weights: np.ndarray) -> Model:
+        return self._model(self._locked(weights) if len(self.history) <= 1 else weights)
+
+    def _locked(self, weights: np.ndarray) -> np.ndarray:
         """Returns the weights with springs that keep every part at rest, as in round 0."""
         floor = self.layout.floor(_LOCKED_SPRING)
-        return np.concatenate([floor, self.weights[:, floor.shape[1] :]], axis=1)
+        return np.concatenate([floor, weights[:, floor.shape[1] :]], axis=1)
 
     def _model(self, weights: np.ndarray) -> Model:
         min_size = self._design.min_size
@@ -259,8 +295,10 @@ class Trainer:
         laps = config.mining_laps if len(self.history) < self.last_round else None
         last_visit = self._visits + (laps or math.inf) * len(self._backgrounds)
         for _ in range(cast(int, config.mining_steps)):
-            search = self.search(self.weights if self.history else self._locked())
+            search = self.search(self.weights if self.history else self._locked(self.weights))
             saw_all = self._mine(search, last_visit - self._visits)
+            if not self.history and not cache.negatives and saw_all:
+                raise InputError("the photos give no background: add some without the object")
             solution = solve(self._problem(), self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
             cache.evict(solution.scores, self._recipe.easy, self._batch)

@@ -17,6 +17,7 @@ from dpmjax.learning.solver import WIDTH_MULTIPLE
 from dpmjax.models.families import AnyGeometry, Model
 from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
 from dpmjax.models.star import MIN_SPRING, Star, StarComponent, StarGeometry
+from dpmjax.packing import packable
 from dpmjax.scoring.placement import placement_features
 
 # A larger feature gives its weight a weaker regulariser. The bias should hardly have one.
@@ -26,6 +27,7 @@ _COVERED = 0.4  # voc-release5 suppresses at 0.5, which leaves more duplicates.
 _BATCH = 8
 
 
+@packable
 class Example(NamedTuple):
     """A placement's features [width], in the frame of the component whose number it carries."""
 

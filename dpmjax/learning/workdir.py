@@ -1,20 +1,28 @@
 """A training run's folder: its settings, its progress and its model."""
 
+import contextlib
 import dataclasses
-import hashlib
 import json
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from dpmjax.errors import InputError
-from dpmjax.io.dataset import Dataset, class_name
+from dpmjax.hosts import gathered, require_same
+from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
-from dpmjax.io.model_file import load_model, save_model
+from dpmjax.io.model_file import load_model, model_digest, save_model
 from dpmjax.learning.checkpoint import load_checkpoint, save_checkpoint
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.ensemble import train_pool
+from dpmjax.learning.holdout import Validation, validation_for
 from dpmjax.learning.pipeline import Outcome, Run
+from dpmjax.learning.run_settings import differences, settings_of
 from dpmjax.models.families import Model
+from dpmjax.notes import say
 from dpmjax.plots.model import draw_model
 from dpmjax.plots.saving import save_figure
 from dpmjax.plots.training import draw_curves
@@ -27,66 +35,110 @@ _CHECKPOINT_FILE = "checkpoint.npz"
 _METRICS_FILE = "metrics.json"
 _CURVES_FILE = "curves.png"
 _PICTURE_FILE = "model.png"
-# Defaults that were written out and are now left open, under a setting that came in that release.
-_ONCE_FIXED: dict[str, dict[str, Any]] = {
-    "memory_gb": {
-        "depth": 3,
-        "max_enlargement": 2,
-        "c": 0.002,
-        "mining_batch": 3000,
-        "cache_size": 16000,
-    },
-    "family": {"mirror": "symmetric", "max_root_cells": 30, "mining_steps": 3},
-}
+_LOCK_FILE = ".lock"
 
 
-def train_in(folder: Path, data: Dataset, label: str, config: TrainConfig) -> Model:
+def train_in(
+    folder: Path,
+    data: Dataset,
+    label: str,
+    config: TrainConfig,
+    validation: Validation | None = None,
+) -> Model:
     """Trains in a folder, or returns the model that the same settings already made there.
 
     An interrupted run goes on after its last finished round. A folder that holds the work of other
-    settings or data is refused.
+    settings or data is refused, and so is one in which another run is at work.
     """
     config.check()
     data.require(label)
-    settings = {
-        "label": class_name(label),
-        "data": _fingerprint(data),
-        **dataclasses.asdict(config),
-    }
-    _check_same_run(folder, settings)
-    if (folder / MODEL_FILE).exists():
-        return load_model(folder / MODEL_FILE)
-
-    if config.members > 1:
+    with _locked(folder) as writes:
+        earlier = _earlier_settings(folder)
+        # A run that began with photos set aside has its positives numbered without them.
+        if earlier is not None and not earlier.get("validation"):
+            validation = Validation()
+        validation = validation or validation_for(data, label)
+        settings = settings_of(data, label, config, validation.data)
+        changed = [] if earlier is None else differences(earlier, settings)
+        finished = load_model(folder / MODEL_FILE) if (folder / MODEL_FILE).exists() else None
+        # Before pixels were recorded, readers mended no labels. The data may well be the same.
+        mended = changed == ["data"] and "pixels" not in (earlier or {}) and bool(data.notes)
+        if changed and (finished or not mended):
+            raise InputError(
+                f"{folder}: it holds a run with different {', '.join(changed[:4])}; "
+                "choose another work folder, or delete this one"
+            )
+        require_same("work folders", lambda: (settings, finished and model_digest(finished)))
+        if finished:
+            say(f"{folder} already holds the model for these settings", *_summary(folder))
+            return finished
+        if config.members == 1:
+            run = Run(data, label, config, validation)
+            return _train_one(folder, run, settings, writes=writes, same_boxes=not mended)
 
         def train_member(number: int, own: TrainConfig) -> Model:
-            _write_json(folder / _SETTINGS_FILE, settings)
-            return train_in(folder / f"member-{number}", data, label, own)
+            if writes:
+                _write_json(folder / _SETTINGS_FILE, settings)
+            return train_in(folder / f"member-{number}", data, label, own, validation)
 
-        model = train_pool(data, label, config, train_member)
-        save_figure(draw_model(model), folder / _PICTURE_FILE)
-        save_model(model, folder / MODEL_FILE)
+        model = train_pool(data, config, train_member)
+        if writes:
+            save_figure(draw_model(model), folder / _PICTURE_FILE)
+            save_model(model, folder / MODEL_FILE)
         return model
 
-    run, checkpoint = Run(data, label, config), folder / _CHECKPOINT_FILE
-    for draft in folder.glob(f"{DRAFT_PREFIX}*"):  # What a killed run was writing.
-        draft.unlink(missing_ok=True)
+
+def _train_one(
+    folder: Path, run: Run, settings: dict[str, Any], *, writes: bool, same_boxes: bool
+) -> Model:
+    trainer, checkpoint = run.trainer, folder / _CHECKPOINT_FILE
     if checkpoint.exists():
-        run.trainer.restore(load_checkpoint(checkpoint))
-        run.say(f"resuming after round {len(run.trainer.history) - 1}")
+        with naming(checkpoint):
+            trainer.restore(load_checkpoint(checkpoint), examples=same_boxes)
+        afresh = (
+            "" if same_boxes else "; the labels are now read otherwise, so only weights are kept"
+        )
+        run.say(f"resuming after round {len(trainer.history) - 1}{afresh}")
+    require_same("checkpoints", lambda: trainer.weights.tobytes())
     for result in run.rounds():
-        _write_json(folder / _SETTINGS_FILE, settings)
-        save_checkpoint(run.trainer.state(), checkpoint)
-        _write_json(folder / _ROUNDS_FILE, run.trainer.history)
-        save_model(result.model, folder / _LAST_ROUND_FILE)
+        if writes:
+            if same_boxes:
+                _write_json(folder / _SETTINGS_FILE, settings)
+            save_checkpoint(trainer.state(), checkpoint)
+            if not same_boxes:  # Only now does the checkpoint go with these settings.
+                _write_json(folder / _SETTINGS_FILE, settings)
+            _write_json(folder / _ROUNDS_FILE, trainer.history)
+            save_model(result.model, folder / _LAST_ROUND_FILE)
 
     outcome = run.finish()
-    _write_records(folder, run, outcome)
-    # The model comes last, since it marks the run as finished.
-    save_model(outcome.model, folder / MODEL_FILE)
-    for name in (_CHECKPOINT_FILE, _LAST_ROUND_FILE):
-        (folder / name).unlink(missing_ok=True)
+    if writes:
+        _write_records(folder, run, outcome)
+        # The model comes last, since it marks the run as finished.
+        save_model(outcome.model, folder / MODEL_FILE)
+        for name in (_CHECKPOINT_FILE, _LAST_ROUND_FILE):
+            (folder / name).unlink(missing_ok=True)
     return outcome.model
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Keeps other runs out. Of the hosts of one job that share a folder, one gets to write."""
+    lock, token = filelock.FileLock(folder / _LOCK_FILE, blocking=False), None
+    with contextlib.ExitStack() as stack:
+        with naming(folder), contextlib.suppress(filelock.Timeout):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock)
+            token = f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+            (folder / token).touch()
+        ours = any((folder / each).exists() for each in filter(None, gathered("lock", token)))
+        allowed = all(gathered("lock", ours))
+        # This also clears what a killed run was writing.
+        for draft in folder.glob(f"{DRAFT_PREFIX}*") if token else ():
+            draft.unlink(missing_ok=True)
+        if not allowed:
+            raise InputError(f"{folder}: another run is training in it; wait, or choose another")
+        yield bool(token)
+        gathered("finished", None)  # Nobody names the model's file before it is there.
 
 
 def training_seconds(folder: Path) -> float:
@@ -95,18 +147,26 @@ def training_seconds(folder: Path) -> float:
         return float(json.loads((folder / _ROUNDS_FILE).read_bytes())[-1]["seconds"])
 
 
+def _summary(folder: Path) -> list[str]:
+    """Returns the last lines of a finished run, if they were kept."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return list(json.loads((folder / _METRICS_FILE).read_bytes())["summary"])
+    return []
+
+
 def _write_records(folder: Path, run: Run, outcome: Outcome) -> None:
-    model, curve, measured_on = outcome
+    model, curve, measured_on, summary = outcome
     history = run.trainer.history
     metrics = {
-        "ap": curve.ap,
+        "ap": curve and curve.ap,
         "measured_on": measured_on,
         "threshold": model.threshold,
         "method": model.method,
         "boxes": run.trainer.usable,
         "notes": run.notes,
+        "summary": summary,
         "chosen": dataclasses.asdict(run.trainer.config),
-        "curve": {name: values.tolist() for name, values in vars(curve).items()},
+        "curve": curve and {name: values.tolist() for name, values in vars(curve).items()},
     }
     _write_json(folder / _ROUNDS_FILE, history)
     _write_json(folder / _METRICS_FILE, metrics)
@@ -116,48 +176,27 @@ def _write_records(folder: Path, run: Run, outcome: Outcome) -> None:
 
 
 def _write_json(path: Path, content: Any) -> None:
-    write_file(path, json.dumps(content, indent=1).encode())
+    write_file(path, json.dumps(content, indent=1, default=lambda number: number.item()).encode())
 
 
-def _check_same_run(folder: Path, settings: dict[str, Any]) -> None:
+def _earlier_settings(folder: Path) -> dict[str, Any] | None:
+    """Returns those of the run in a folder. Without one, no file there may be in the way."""
     path = folder / _SETTINGS_FILE
-    if not path.exists():
-        for name in (
-            MODEL_FILE,
-            _ROUNDS_FILE,
-            _LAST_ROUND_FILE,
-            _CHECKPOINT_FILE,
-            _METRICS_FILE,
-            _CURVES_FILE,
-            _PICTURE_FILE,
-        ):
-            if (folder / name).exists():
-                raise InputError(f"{folder}: it already holds {name}; choose another work folder")
-        return
-    with naming(path):
-        earlier = json.loads(path.read_bytes())
-    earlier = earlier if isinstance(earlier, dict) else {}
-    for newer, fixed in _ONCE_FIXED.items():
-        if newer not in earlier:
-            earlier |= {n: None for n in fixed if earlier.get(n) == fixed[n] and not settings[n]}
-    # A release that lacked a setting ran as its default does. These two change no round.
-    free = {name: settings[name] for name in ("memory_gb", "box_regression")}
-    earlier = dataclasses.asdict(TrainConfig()) | free | earlier
-    if changed := [name for name in settings if earlier.get(name) != settings[name]]:
-        raise InputError(
-            f"{folder}: it holds a run with a different {', '.join(changed[:4])}; "
-            "choose another work folder, or delete this one"
-        )
-
-
-def _fingerprint(data: Dataset) -> str:
-    """Changes with the photos' names, sizes and labels, but not when the data set is moved."""
-    digest = hashlib.sha256()
-    for photo in data.photos:
-        with naming(photo.path):
-            digest.update(
-                ascii(
-                    (photo.path.name, photo.path.stat().st_size, photo.objects, *photo.crowds)
-                ).encode()
-            )
-    return digest.hexdigest()
+    if path.exists():
+        with naming(path):
+            earlier = json.loads(path.read_bytes())
+        if isinstance(earlier, dict) and {"label", "data"} <= earlier.keys():
+            return earlier
+    for name in (
+        _SETTINGS_FILE,
+        MODEL_FILE,
+        _ROUNDS_FILE,
+        _LAST_ROUND_FILE,
+        _CHECKPOINT_FILE,
+        _METRICS_FILE,
+        _CURVES_FILE,
+        _PICTURE_FILE,
+    ):
+        if (folder / name).exists():
+            raise InputError(f"{folder}: it already holds {name}; choose another work folder")
+    return None

@@ -190,6 +190,8 @@ class Hierarchy:
         codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
         voting: Suppressed boxes that score up to this much less than a detection help to place it.
+        trained_on: Digests of the photos that it learned from, by which `evaluate` knows them.
+        calibrated_on: The same for those that gave it its probabilities and defaults.
     """
 
     components: tuple[Component, ...]
@@ -204,6 +206,8 @@ class Hierarchy:
     codebook: Array | None = None
     logistic: Array | None = None
     voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    trained_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
+    calibrated_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
 
     METHODS = ("exact", "cf", "cf-cascade", "cf-exact", "cf-bounds")
     CALIBRATED_METHODS = ("cf-cascade",)

@@ -182,6 +182,8 @@ class Star:
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
         voting: Suppressed boxes that score up to this much less than a detection help to place it.
         covered: A box is suppressed if a better one covers more than this share of it.
+        trained_on: Digests of the photos that it learned from, by which `evaluate` knows them.
+        calibrated_on: The same for those that gave it its probabilities and defaults.
     """
 
     components: tuple[StarComponent, ...]
@@ -198,6 +200,8 @@ class Star:
     logistic: Array | None = None
     voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
     covered: float = dataclasses.field(default=0.5, metadata=_STATIC)
+    trained_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
+    calibrated_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
 
     METHODS = ("exact", "dtbb", "dtbb-bounds", "cascade-pca", "cascade-bounds")
     CALIBRATED_METHODS = ("cascade-pca", "cascade-bounds")

@@ -1,33 +1,58 @@
-"""Draws detections on their photo."""
+"""Draws detections or labels on their photo."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dpmjax.detection.detections import Detections
-from dpmjax.io.images import as_rgb
+from dpmjax.errors import InputError
+from dpmjax.io.dataset import Photo
+from dpmjax.io.images import ImageLike, as_rgb
 
 _COLOURS = ("#ff3b30", "#00c853", "#ffab00", "#d500f9", "#00b8d4", "#ff6d00")
 _PART_COLOUR = (80, 200, 255, 170)
 
 
-def draw_detections(image: np.ndarray, found: Detections, *, parts: bool = True) -> Image.Image:
+def draw_detections(image: ImageLike, found: Detections, *, parts: bool = True) -> Image.Image:
     """Returns a copy of `image` with each object's box, label and score, and its finest parts."""
-    picture = Image.fromarray(np.ascontiguousarray(as_rgb(image)))
-    draw = ImageDraw.Draw(picture, "RGBA")
-    line = max(round(max(picture.size) / 600), 1)
-    font = ImageFont.load_default(size=13 * line)
+    if not isinstance(found, Detections):
+        raise InputError(f"expected an image and then its detections, not {type(found).__name__}")
+    picture, draw, line = _canvas(image)
     if parts:
         for boxes in found.parts:
             widths = boxes[:, 2] - boxes[:, 0]
             for box in boxes[widths < 1.5 * np.nanmin(widths, initial=np.inf)]:
                 draw.rectangle(box.tolist(), outline=_PART_COLOUR, width=line)
-    labels = sorted(set(found.labels))
-    for row in reversed(range(len(found))):
-        box, label = found.boxes[row].tolist(), found.labels[row]
+    rows = zip(found.boxes.tolist(), found.labels, map("{:.2f}".format, found.scores), strict=True)
+    _draw_boxes(draw, line, list(rows)[::-1])
+    return picture
+
+
+def draw_labels(photo: Photo) -> Image.Image:
+    """Returns a copy of a photo with each labelled box."""
+    picture, draw, line = _canvas(photo.read())
+    rows = [(box, label, "(difficult)" * difficult) for box, label, difficult in photo.objects]
+    _draw_boxes(draw, line, [*rows, *((each.box, each.label, "(crowd)") for each in photo.crowds)])
+    return picture
+
+
+def _canvas(image: ImageLike) -> tuple[Image.Image, ImageDraw.ImageDraw, int]:
+    """Returns a copy to draw on, and the width of a thin line in it."""
+    picture = Image.fromarray(np.ascontiguousarray(as_rgb(image)))
+    return picture, ImageDraw.Draw(picture, "RGBA"), max(round(max(picture.size) / 600), 1)
+
+
+def _draw_boxes(
+    draw: ImageDraw.ImageDraw, line: int, rows: Sequence[tuple[Sequence[float], str, str]]
+) -> None:
+    """Draws boxes, each with its class and a remark."""
+    font = ImageFont.load_default(size=13 * line)
+    labels = sorted({label for _, label, _ in rows})
+    for box, label, remark in rows:
         colour = _COLOURS[labels.index(label) % len(_COLOURS)]
         draw.rectangle(box, outline=colour, width=2 * line)
-        caption = f" {label} {found.scores[row]:.2f} "
+        caption = f" {f'{label} {remark}'.strip()} "
         corner = box[0], max(box[1] - 14 * line, 0)
         draw.rectangle(draw.textbbox(corner, caption, font), fill=colour)
         draw.text(corner, caption, "white", font)
-    return picture

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
 
-from dpmjax.models.families import Model
+from dpmjax.io.model_file import ModelLike, as_model
 from dpmjax.models.hierarchy import Component, parts_at
 from dpmjax.models.star import PART_SIDE, Star, StarComponent
 from dpmjax.plots.saving import Picture
@@ -14,8 +14,9 @@ _GLYPH = 21
 _DRAWN_COST = 0.01
 
 
-def draw_model(model: Model) -> Figure:
+def draw_model(model: ModelLike) -> Figure:
     """Returns a row of pictures for each component: the filters of each depth, then the springs."""
+    model = as_model(model)
     shapes = np.array([each.shape for each in model.geometries])
     aspects = shapes[:, 0] / shapes[:, 1]
     panels = 3 if isinstance(model, Star) else model.geometries[0].depth + 1

@@ -6,9 +6,9 @@ from pathlib import Path
 import jax
 from absl import flags
 
-from dpmjax.cli.command import Command, check_folder
+from dpmjax.cli.command import Command
 from dpmjax.errors import InputError
-from dpmjax.experiments.results import Results
+from dpmjax.experiments.results import Results, told
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model, save_model
@@ -44,19 +44,17 @@ class BoundsStudy:
         )
         command.parse(required=["data", "model", "workdir"])
         self.given = given = command.flags
-        self._folder = Path(given.workdir)
-        check_folder(self._folder)
+        self._folder = command.outputs.folder(given.workdir)
         self.models = [model for source in given.model for model in models_at(source)]
-        self.test = load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS).spread(
-            given.photos
-        )
+        test = told(load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS))
+        self.test = test.spread(given.photos)
         self.write = Results(self._folder / name, self.test).write
 
     def calibrated(self, model: Star) -> Star:
         """Returns a model with thresholds for its cascades, learning them once if it has none."""
         if model.cascade:
             return model
-        data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
+        data = told(load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS))
         return calibrated_once(model, data.spread(self.given.calibration_photos), self._folder)
 
 

@@ -16,6 +16,7 @@ from dpmjax.evaluation.report import detect_in_photos
 from dpmjax.experiments.bounds.study import BoundsStudy
 from dpmjax.experiments.measure import milliseconds, pyramid_milliseconds
 from dpmjax.experiments.study import launch
+from dpmjax.notes import say
 
 _METHODS = [
     ("exact", None),
@@ -40,7 +41,9 @@ def main(command: Command) -> None:
             detector = Detector(
                 models, method=method, threshold=threshold, error_probability=chance
             )
-            found = [each for column in detect_in_photos(detector, study.test) for each in column]
+            columns, _, notes = detect_in_photos(detector, study.test)
+            say(*notes)
+            found = [each for column in columns for each in column]
             if method == "exact":
                 exact, total = found, sum(map(len, found))
             rows.append(

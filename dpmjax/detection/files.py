@@ -1,0 +1,79 @@
+"""Detection in image files. One that cannot be used does not stop the others."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dpmjax.detection.detections import Detections
+from dpmjax.detection.detector import Detector, in_batches
+from dpmjax.errors import InputError
+from dpmjax.hosts import on_all_hosts, require_same
+from dpmjax.io.dataset import Photo
+from dpmjax.io.files import naming
+from dpmjax.io.provenance import fingerprint
+from dpmjax.packing import packable
+from dpmjax.parallel import progress
+
+
+@packable
+class Outcome(NamedTuple):
+    """Each model's detections in a photo, unless it could not be searched, and what went wrong."""
+
+    found: list[Detections] | None
+    error: InputError | None = None
+
+
+@dataclasses.dataclass
+class Journal:
+    """What one detector has found, by each photo's fingerprint: in earlier runs, and in this."""
+
+    earlier: dict[str, list[Detections]] = dataclasses.field(default_factory=dict)
+    new: dict[str, list[Detections]] = dataclasses.field(default_factory=dict)
+
+
+def detect_in_files(
+    detector: Detector,
+    photos: Sequence[Photo],
+    journal: Journal | None = None,
+    use: Callable[[Photo, np.ndarray, list[Detections]], None] | None = None,
+) -> Generator[Outcome]:
+    """Yields the outcome of each photo, in order.
+
+    Args:
+        detector: What to run.
+        photos: The photos.
+        journal: Spares the search of photos that it knows, and learns the others.
+        use: Called with each photo, its pixels and its detections, in the thread that has them.
+    """
+    require_same("models and options", detector.identity)
+    require_same("photos", lambda: list(map(fingerprint, photos)))
+
+    def in_batch(batch: list[Photo]) -> list[Outcome]:
+        outcomes, images = {}, {}
+        for number, photo in enumerate(batch):
+            try:
+                with naming(photo.path):
+                    images[number] = detector.check_size(photo.read())
+            except InputError as error:
+                outcomes[number] = Outcome(None, error)
+        keys = {number: fingerprint(batch[number]) if journal else "" for number in images}
+        found = {n: journal.earlier[k] for n, k in keys.items() if journal and k in journal.earlier}
+        waiting = [number for number in images if number not in found]
+        found |= zip(waiting, detector.many([images[number] for number in waiting]), strict=True)
+        for number, image in images.items():
+            if journal and keys[number]:
+                journal.new[keys[number]] = found[number]
+            outcomes[number] = Outcome(found[number])
+            try:
+                if use:
+                    use(batch[number], image, found[number])
+            except InputError as error:
+                outcomes[number] = Outcome(found[number], error)
+        return [outcomes[number] for number in range(len(batch))]
+
+    with contextlib.closing(on_all_hosts(in_batch, list(in_batches(photos)))) as batches:
+        yield from progress(itertools.chain.from_iterable(batches), "detecting", len(photos))

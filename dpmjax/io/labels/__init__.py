@@ -1,0 +1,1 @@
+"""What all formats of labels share: listing, parsing, pairing with photos, and splits."""
