@@ -4,8 +4,10 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from PIL import Image
 
 import dpmjax
+from dpmjax.cli.main import main
 from dpmjax.program_cache import keep_programs_in
 from tests import synthetic
 
@@ -50,6 +52,21 @@ def no_kept_programs():
     """Undoes a test's turning on of the cache of programs, which would hide later traces."""
     yield
     keep_programs_in(None)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder. Returns its status, output and messages."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.fixture
+def photo(tmp_path):
+    """A face, in the folder "photos"."""
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(dpmjax.sample_image("astronaut")[:256, 100:356]).save(tmp_path / "photos/a.png")
+    return tmp_path / "photos/a.png"
 
 
 @pytest.fixture(scope="session")

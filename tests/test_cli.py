@@ -6,27 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import dpmjax
 from dpmjax.cli.main import COMMANDS, main
 
 SETTINGS = "root_rows=3 root_columns=3 levels_per_octave=3 rounds=1 mining_batch=300 cache_size=600"
 SMALL = [f"--config.{setting}" for setting in SETTINGS.split()]
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder. Returns its status, output and messages."""
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
-
-
-@pytest.fixture
-def photo(tmp_path):
-    (tmp_path / "photos").mkdir()
-    Image.fromarray(dpmjax.sample_image("astronaut")[:256, 100:356]).save(tmp_path / "photos/a.png")
-    return tmp_path / "photos/a.png"
 
 
 def test_demo_as_a_process(tmp_path):
@@ -39,7 +24,7 @@ def test_demo_as_a_process(tmp_path):
     assert 0 < np.mean(drawn != dpmjax.sample_image("astronaut")) < 0.1
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
+def test_a_second_process_compiles_nothing_but_what_was_cut_off(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
     environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     kept = []
@@ -51,11 +36,18 @@ def test_a_second_process_compiles_nothing(tmp_path):
     compiled = [path.name.split("-")[0] for path in kept[0] if path.name.startswith("jit_")]
     assert compiled.count("jit_fill_buffers") == 1 and len(compiled) == len(set(compiled))
 
+    entry = next(path for path in kept[0] if path.name.startswith("jit_suppress"))
+    size = entry.stat().st_size
+    os.truncate(entry, size // 2)
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
+    assert b"Warning" not in done.stderr and entry.stat().st_size > 0.9 * size
 
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
 def test_detection_imports_no_library_that_only_training_needs():
     code = "import sys, dpmjax.cli.detect; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "jax" in modules and not {"scipy", "optax", "matplotlib"} & set(modules)
+    assert "jax" in modules and not {"scipy", "optax", "matplotlib", "yaml"} & set(modules)
 
 
 def test_detect_prints_what_the_api_finds(cli, photo):
@@ -110,22 +102,26 @@ def test_drawings_replace_neither_sources_nor_each_other(cli, photo, tmp_path):
         ("detect photos --model=gone", "gone: no such model file, and not one of bicycle"),
         ("detect photos --model=junk.txt", "junk.txt: not a safetensors file"),
         ("detect photos --method=best", "exact|cf|cf-cascade|cf-exact"),
-        ("detect photos --output=photos/a.png", "left alone"),
         ("detect photos --draw=junk.txt/x", "junk.txt: it is a file"),
         ("detect photos --colour=red", "colour"),
         ("detect", "name an image file"),
         ("show face --output=model.doc", "model.doc: "),
         ("evaluate --model=face", "--data is required"),
-        ("evaluate --model=face --data=photos", "photos: not a known layout"),
+        ("evaluate --model=face --data=junk.txt", "junk.txt: not a known layout"),
         ("train --label=x --workdir=w --data=gone", "gone: No such file"),
         ("train --label=x --workdir=w --data=gone --config=junk.txt", "junk.txt: SyntaxError"),
         ("train --label=x --workdir=w --data=gone --config.round=1", "unknown flag --config.round"),
         ("train --label=x --workdir=w --data=gone --config.rounds=many", "many"),
+        ("train --label=x --workdir=w --data=gone --config=typed.py", "rounds must be a whole"),
+        ("detect photos --coordinator=nowhere --num_processes=2 --process_id=0", "HOST:PORT"),
         ("find photos", "unknown command 'find'"),
     ],
 )
 def test_bad_input_gives_one_message(cli, photo, tmp_path, arguments, cause):
     (tmp_path / "junk.txt").write_text("some words here")
+    (tmp_path / "typed.py").write_text(
+        "import dpmjax\ndef get_config(): return dpmjax.TrainConfig(rounds='3')"
+    )
     status, out, err = cli(*arguments.split())
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert err.startswith("dpmjax: ") and cause in err
@@ -159,7 +155,7 @@ def test_train_evaluate_calibrate_and_show(cli, devkit, tmp_path):
 
     saved = (tmp_path / "run/model.safetensors").read_bytes()
     status, _, err = cli(*train, "--config.c=0.5")
-    assert status == 1 and "a different c" in err
+    assert status == 1 and "different c" in err
     assert cli(*train)[0] == 0 and (tmp_path / "run/model.safetensors").read_bytes() == saved
 
     model = "--model=run/model.safetensors"

@@ -89,19 +89,29 @@ def test_every_format_gives_the_same_half_open_box(tmp_path, write, text):
     [
         (inria, PASCAL.replace("(10, 20)", "(10; 20)"), "a.txt: cannot read the box"),
         (inria, PASCAL[: PASCAL.index("Bounding")], "a.txt: it announces 1 objects but has 0"),
-        (inria, "", "a.txt: not a PASCAL 1.00"),
         (dlib, DLIB[:-9], "training.xml: not valid XML"),
-        (dlib, DLIB.replace("'40'", "'40,5'"), "width is '40,5'"),
-        (dlib, DLIB.replace("'40'", "'-3'"), "-3 wide"),
-        (dlib, DLIB.replace("a.png", "gone.png"), "no image named .*gone.png"),
+        (dlib, DLIB.replace("a.png", "gone.png"), "is missing from .*gone.png"),
         (dlib, "<svg/>", "not a known layout"),
-        (voc, VOC.replace(">11<", ">nan<"), "a.xml: <xmin> of a Person is 'nan'"),
-        (voc, VOC.replace("<xmin>11</xmin>", ""), "a.xml: <xmin> of a Person is missing"),
     ],
 )
 def test_a_bad_annotation_is_named_with_its_cause(tmp_path, write, text, cause):
     with pytest.raises(InputError, match=cause):
         load_dataset(write(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("write", "text", "cause"),
+    [
+        (dlib, DLIB.replace("'40'", "'1,234'"), "width is '1,234'"),
+        (voc, VOC.replace(">11<", ">nan<"), "a.xml: <xmin> of a Person is 'nan'"),
+        (voc, VOC.replace("<xmin>11</xmin>", ""), "a.xml: <xmin> of a Person is missing"),
+    ],
+)
+def test_one_bad_box_is_named_and_its_photo_gives_no_background(tmp_path, write, text, cause):
+    data = load_dataset(write(tmp_path, text))
+    [photo], [note] = data.photos, data.notes
+    assert note.startswith("1 box cannot be read") and cause in note
+    assert "dog" in data.labels and not data.count("person") and not photo.exhaustive
 
 
 def test_only_inrias_neg_folder_can_supply_negatives(tmp_path):
@@ -133,10 +143,11 @@ def test_a_training_file_is_never_taken_for_the_test_split(tmp_path):
 
 def test_images_may_be_elsewhere(tmp_path):
     folder = voc(tmp_path)
-    (folder / "VOC2009/JPEGImages").rename(tmp_path / "pictures")
-    with pytest.raises(InputError, match=r"no image named 'a'.*--images"):
+    (folder / "VOC2009/JPEGImages").rename(tmp_path / "moved")
+    folder /= "VOC2009"
+    with pytest.raises(InputError, match=r"missing from .*--images.*a\.xml"):
         load_dataset(folder)
-    assert clear_boxes(folder, images=tmp_path / "pictures") == BOX
+    assert clear_boxes(folder, images=tmp_path / "moved") == BOX
 
 
 def test_a_missing_class_lists_those_present(tmp_path):

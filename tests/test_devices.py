@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import dpmjax
+from dpmjax import compilation
 from dpmjax.compilation import compiled
 from dpmjax.detection import scan
 from dpmjax.features.plan import plan_pyramid
@@ -24,6 +25,7 @@ from tests.synthetic import noise, random_star
 
 JOB = """
 import json, sys
+from pathlib import Path
 import jax
 import dpmjax
 from dpmjax.detection import spares
@@ -43,10 +45,8 @@ model = dpmjax.train(dpmjax.load_dataset(devkit), "flag", config, quiet=True)
 val = dpmjax.load_dataset(devkit, "val")
 star = random_star(levels_per_octave=1)
 found = list(dpmjax.detect_many(star, map(read, val.photos), top_k=3))
-try:
-    dpmjax.evaluate(model, dpmjax.Dataset((*val.photos[:3], dpmjax.Photo(val.name))))
-except dpmjax.InputError as error:
-    complaint = str(error)
+broken = dpmjax.Dataset((*val.photos[:3], dpmjax.Photo(Path(val.name))))
+[complaint] = dpmjax.evaluate(model, broken).notes
 print(json.dumps({
     "weights": model.components[0].filters.ravel().tolist(),
     "ap": dpmjax.evaluate(model, val).ap,
@@ -66,7 +66,7 @@ def start(*arguments, **environment):
 
 def outcome(process):
     try:
-        return json.loads(process.communicate(timeout=400)[0].splitlines()[-1])
+        return json.loads(process.communicate(timeout=400)[0])
     finally:
         process.kill()
 
@@ -94,9 +94,7 @@ def test_four_devices_give_the_result_of_one(devkit, alone):
 def test_two_processes_share_the_photos_and_give_the_result_of_one(devkit, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [
-        start(devkit, address, index, JAX_COORDINATOR_BIND_ADDRESS=address) for index in (0, 1)
-    ]
+    processes = [start(devkit, address, index) for index in (0, 1)]
     try:
         for result in map(outcome, processes):
             assert_same(result, alone)
@@ -158,6 +156,20 @@ def test_a_kept_program_is_not_traced_again_unless_damaged_or_different(tmp_path
     for path in tmp_path.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     assert run(np.ones(2), 3) == [3, 3] and len(traces) == 4
+
+
+@pytest.mark.parametrize("limit", ["_MOST_PROGRAMS", "_MOST_MAPS"])
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's memory maps")
+def test_compiled_programs_are_let_go_once_they_are_too_many(monkeypatch, limit):
+    monkeypatch.setattr(compilation, "_programs", programs := compilation._Programs())
+    double, counts = compiled(lambda values: 2 * values), []
+    for size in range(1, 41):
+        if size == 21:
+            monkeypatch.setattr(compilation, limit, 5)
+        assert double(np.ones(size)).sum() == 2 * size
+        counts.append(programs._maps())
+    # Unbounded, each program adds maps.
+    assert max(counts[30:]) < counts[19] - (counts[19] - counts[0]) / 3
 
 
 @pytest.mark.skipif(thread_count() < 2, reason="needs two cores")

@@ -2,10 +2,12 @@
 
 import importlib
 import json
+from pathlib import Path
 
 import pytest
 
 import dpmjax
+from dpmjax.experiments import table1
 from dpmjax.experiments.study import launch
 
 
@@ -30,6 +32,13 @@ def test_table1(run):
     rows = run("table1", writes="md")
     assert len({(row["links"], row["trained with"]) for row in rows}) == 4
     assert min(min(row["AP, cf"], row["AP, exact"]) for row in rows) > 0.5
+
+
+def test_the_quick_setting_suits_tall_objects_and_the_papers_config(shared, tmp_path):
+    config = Path(__file__).parents[1] / "configs/inria.py"
+    arguments = [f"--data={shared}/INRIAPerson", f"--config={config}", f"--workdir={tmp_path}"]
+    assert launch(table1.main, "", [*arguments, "--quick", "--config.depth=2"]) == 0
+    assert len(json.loads((tmp_path / "quick/table1.json").read_text())["results"]) == 4
 
 
 def test_tables2to4(run):

@@ -17,7 +17,7 @@ from dpmjax import InputError, load_dataset
 from dpmjax.cli.main import main
 from dpmjax.evaluation.curves import match
 from dpmjax.io.files import write_file
-from dpmjax.io.images import image_shape
+from dpmjax.io.images import read_header
 from dpmjax.io.layouts import TESTING_SPLITS
 from tests.synthetic import voc_xml
 from tests.test_datasets import BOX, PASCAL, picture
@@ -29,6 +29,7 @@ CVAT = """<annotations><image name="a.jpg" width="240" height="176">
 <box label="Café" xtl="10.00" ytl="20.00" xbr="50.00" ybr="120.00"/><tag label="x"/>
 </image></annotations>"""
 CVAT_BOX = CVAT.splitlines()[1]
+CSV = "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,240,176,Café,10,20,50,120\n"
 YAML = "path: /gone\ntrain: images/train\nval: images/val\nnames:\n  0: no\n  1: Café\n"
 
 
@@ -50,6 +51,26 @@ def coco(image=(), annotation=(), **more):
         },
         ensure_ascii=False,
     )
+
+
+def labelme(**shape):
+    rectangle = {"label": "Café", "points": [[50, 120], [10, 20]], "shape_type": "rectangle"}
+    point = {"label": "Café", "points": [[5, 5]], "shape_type": "point"}
+    fields = {"imagePath": "..\\old\\a.jpg", "imageHeight": 176, "imageWidth": 240}
+    return json.dumps({"shapes": [rectangle | shape, point], **fields})
+
+
+def region(x=10, y=20, width=40, height=100, **more):
+    percent = {"x": x / 2.4, "y": y / 1.76, "width": width / 2.4, "height": height / 1.76}
+    return percent | {"rectanglelabels": ["Café"], **more}
+
+
+SIZE = {"original_width": 240, "original_height": 176}
+
+
+def label_studio(*values, image="/data/upload/3/0a1b2c3d-a.jpg", **task):
+    results = [{"id": "r", **SIZE, "value": each} for each in values or [region()]]
+    return json.dumps([{"data": {"image": image}, "annotations": [{"result": results}], **task}])
 
 
 def written(folder, files):
@@ -169,6 +190,56 @@ SAME = {
         "a.xml": CVAT.replace(CVAT_BOX, '<polygon label="Café" points="10,20;50,60;30,120"/>'),
         "a.jpg": None,
     },
+    "voc backwards": {
+        "a.xml": VOC.replace("min>", "@").replace("max>", "min>").replace("@", "max>"),
+        "a.jpg": None,
+    },
+    "voc decimal comma": {"a.xml": VOC.replace(">11<", ">11,0<"), "a.jpg": None},
+    "voc double ending": {"a.jpg.xml": VOC, "a.jpg": None},
+    "coco fractions": {
+        "l.json": coco(annotation={"bbox": [10 / 240, 20 / 176, 40 / 240, 100 / 176]}),
+        "a.jpg": None,
+    },
+    "coco in a wrapping folder": {"export/l.json": coco(), "export/images/a.jpg": None},
+    "yolo decimal comma": {"a.txt": YOLO.replace(".", ","), "a.jpg": None},
+    "yolo commas": {"a.txt": YOLO.replace(" ", ","), "a.jpg": None},
+    "yolo named class": {"a.txt": f"Café{YOLO[1:]}", "a.jpg": None},
+    "yolo key points": {"a.txt": f"{YOLO[:-1]} .1 .3 2 0 0 0", "a.jpg": None},
+    "yolo beside a heic": {"a.txt": YOLO, "a.jpg": None, "a.HEIC": "junk"},
+    "yolo names in a yaml": {"a.txt": YOLO, "a.jpg": None, "x.yaml": "names: [dog, Café]"},
+    "labelme": {"a.json": labelme(), "a.jpg": None},
+    "labelme polygon": {
+        "labels/a.json": labelme(points=[[10, 20], [50, 60], [30, 120]], shape_type="polygon"),
+        "images/a.jpg": None,
+    },
+    "label studio": {"project-1.json": label_studio(), "a.jpg": None},
+    "label studio turned": {
+        "l.json": label_studio(region(50, 20, 100, 40, rotation=90)),
+        "a.jpg": None,
+    },
+    "label studio two results": {
+        "l.json": label_studio(
+            region(rectanglelabels=[]), region(rectanglelabels=[], labels=["Café"])
+        ),
+        "a.jpg": None,
+    },
+    "label studio local files": {
+        "l.json": label_studio(image="/data/local-files/?d=my%20set/a%201.jpg"),
+        "my set/a 1.jpg": None,
+    },
+    "label studio min": {
+        "l.json": json.dumps([{"image": "s3://x/a.jpg", "label": [region(**SIZE)]}]),
+        "a.jpg": None,
+    },
+    "csv": {"labels.csv": CSV, "images/a.jpg": None},
+    "csv from a spreadsheet": {
+        "l.csv": f"\ufeffsep=;\nMy boxes\n\n{CSV.replace(',', ';')};;;\n".replace(";10;", ";10,0;"),
+        "a.jpg": None,
+    },
+    "csv reordered": {
+        "l.csv": 'X Min, xmax,ymin,ymax,label,"image"\r10, 50,20,120,Café,a',
+        "a.jpg": None,
+    },
     "penn-fudan": {
         "Annotation/a.txt": PASCAL.replace("PASperson", "Café").encode("latin-1"),
         "PNGImages/a.png": None,
@@ -187,20 +258,23 @@ def test_every_variant_gives_the_same_box(tmp_path, variant):
     ("files", "cause"),
     [
         ({"a.xml": VOC.encode("latin-1")}, "a.xml: not valid XML"),
-        ({"a.xml": VOC.replace(">11<", ">11,5<")}, "a.xml: <xmin> of a Café is '11,5'"),
-        ({"a.xml": VOC.replace(">11<", ">99<")}, "a.xml: a box at .* is -48 wide"),
+        ({"a.xml": VOC.replace(">11<", ">1,100<")}, "a.xml: <xmin> of a Café is '1,100'"),
+        ({"a.xml": VOC.replace(">11<", ">1e99<")}, "a.xml: a box at .* wide"),
         ({"a.xml": VOC.replace("<size>", "<b>" * 99)}, "a.xml: XML may be nested at most 64"),
         ({"a.xml": VOC, "a.png": None}, "could be .*a.jpg or .*a.png"),
-        ({"b.xml": VOC}, "b.xml: no image named 'b'.*--images"),
+        ({"b.xml": VOC}, "missing from .*--images.*b.xml"),
         ({"l.json": coco()[:-3]}, "l.json: not valid JSON"),
-        ({"l.json": coco().encode("latin-1")}, "l.json: not valid JSON"),
+        ({"l.json": coco().encode("latin-1")}, "l.json: its text is not UTF-8"),
         ({"l.json": '{"images": ' + "[" * 10**6}, "l.json: its JSON is nested too deeply"),
         ({"l.json": coco(annotation={"image_id": 8})}, "image_id 8, which no image has"),
         ({"l.json": coco(annotation={"category_id": 0})}, "category_id 0, which no category has"),
         ({"l.json": coco(annotation={"bbox": [1, 2, 3]})}, "no bbox of four numbers"),
         ({"l.json": coco(images=[{"id": 1, "a": 1}, {"id": 1}])}, "have the id 1"),
-        ({"a.txt": "0 30 70 40 100"}, "a.txt: the line .* is not in fractions"),
-        ({"a.txt": YOLO.replace(".", ",")}, "a.txt: a field of a line is '0,125'"),
+        ({"a.txt": "0 30 70 40 100"}, "a.txt: the line with .* is not in fractions"),
+        ({"l.csv": "filename,xmin,ymin,xmax\na.jpg,1,2,3"}, "one column named ymax"),
+        ({"l.csv": CSV.replace(",50,", ",5,0,")}, "a.jpg of .*l.csv: a row has 9 fields"),
+        ({"a.json": labelme()[:-9]}, "a.json: not valid JSON"),
+        ({"l.json": label_studio(annotations=[])}, "never annotated"),
         ({"a.txt": YOLO.encode("utf-16")}, "a.txt: its text is not UTF-8"),
         ({"a.txt": "0 .5 .5"}, "a.txt: a line has 3 fields"),
         ({"a.txt": YOLO, "classes.txt": "dog"}, "a.txt: a line has the class 1, and 1 are named"),
@@ -231,7 +305,7 @@ def test_a_mangled_file_never_gives_a_traceback(tmp_path_factory, variant, data)
 
 @given(
     corner=st.tuples(st.floats(-5, 200), st.floats(-5, 150)),
-    size=st.tuples(st.floats(1, 60), st.floats(1, 60)),
+    size=st.tuples(st.floats(7, 60), st.floats(1, 60)),
     spelling=st.sampled_from(["{!r}", "{:.6f}", "{:+.7e}", "{:.7E}"]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
 )
@@ -270,7 +344,7 @@ def test_valid_is_val_and_unlabelled_images_are_counted(tmp_path):
     assert (data.split, len(data), data.notes) == (
         "val",
         1,
-        ("1 images have no XML file and are left out",),
+        (f"1 photo has no labels, and is left out: {folder}/valid/c.jpg",),
     )
 
 
@@ -281,7 +355,7 @@ def test_the_shape_from_the_header_is_the_shape_as_shown(tmp_path, ending, orien
     exif[0x0112] = orientation
     Image.new("RGB", (30, 20)).save(path := tmp_path / f"a.{ending}", exif=exif)
     assert (
-        image_shape(path)
+        read_header(path).shape
         == dpmjax.read_image(path).shape[:2]
         == ((30, 20) if orientation == 6 else (20, 30))
     )

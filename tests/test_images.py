@@ -1,10 +1,14 @@
-import numpy as np
-import pytest
-from PIL import Image
+import sys
 
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image, ImageOps
+
+import dpmjax
 from dpmjax import InputError, read_image
-from dpmjax.io.files import write_file
-from dpmjax.io.images import images_in
+from dpmjax.io.files import files_in, write_file
+from dpmjax.io.images import as_rgb, read_header
 from tests.synthetic import noise
 
 RGB = noise(12, 16)
@@ -38,8 +42,8 @@ def test_exif_rotation_is_applied(tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "turned.png"), np.rot90(RGB, -1))
 
 
-@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tif", "bmp"])
-@pytest.mark.parametrize("share", [0, 0.01, 0.6])
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tif", "bmp", "avif"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.6, 0.95])
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF|Truncated File")
 def test_a_cut_file_is_refused_by_name(tmp_path, kind, share):
     path = tmp_path / f"cut.{kind}"
@@ -50,17 +54,81 @@ def test_a_cut_file_is_refused_by_name(tmp_path, kind, share):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [8100, 10_000, 14_000])
+@pytest.mark.parametrize("side", [8400, 10_000, 14_000])
 def test_an_image_past_the_limit_is_refused_before_it_is_decoded(tmp_path, side):
     (tmp_path / "huge.pgm").write_bytes(f"P5 {side} {side} 255 ".encode())
-    with pytest.raises(InputError, match="64 megapixels"):
+    with pytest.raises(InputError, match="70 megapixels"):
         read_image(tmp_path / "huge.pgm")
 
 
-def test_a_folder_lists_its_images_but_not_hidden_ones(tmp_path):
-    for name in ["b.JPG", "a.png", "sub/c.webp", "._a.png", ".thumbs/d.png", "notes.txt"]:
+def test_a_folder_is_listed_with_its_links_but_no_circles_or_hidden_files(tmp_path):
+    for name in ["in/b.JPG", "in/sub/c.webp", "in/._a.png", "in/.thumbs/d.png", "out/e.png"]:
         write_file(tmp_path / name, b"")
-    assert [path.name for path in images_in(tmp_path)] == ["a.png", "b.JPG", "c.webp"]
+    for link, target in [("in/far", "../out"), ("in/sub/up", ".."), ("out/back", "../in")]:
+        (tmp_path / link).symlink_to(target)
+    listed = [path.relative_to(tmp_path).as_posix() for path in files_in(tmp_path / "in")]
+    assert listed == ["in/b.JPG", "in/far/e.png", "in/sub/c.webp"]
+
+
+def tagged(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+@pytest.mark.parametrize("ending", ["png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_path_and_a_pillow_image_are_turned_as_pillow_would(tmp_path, ending, orientation):
+    path = tmp_path / f"a.{ending}"
+    Image.fromarray(RGB).save(path, exif=tagged(orientation), lossless=True)
+    with Image.open(path) as first, Image.open(path) as second:
+        expected = np.asarray(ImageOps.exif_transpose(first))
+        for source in (path, str(path), second, second):
+            np.testing.assert_array_equal(as_rgb(source), expected)
+    assert read_header(path).shape == expected.shape[:2]
+
+
+def test_a_palette_image_gives_its_colours_and_not_their_numbers():
+    image = Image.fromarray(RGB).quantize(16)
+    np.testing.assert_array_equal(as_rgb(image), image.convert("RGB"))
+
+
+@pytest.mark.parametrize("ending", ["avif", "heic"])
+def test_a_phones_photo_is_turned_once(tmp_path, ending, monkeypatch):
+    pillow_heif.register_heif_opener()
+    stored = np.zeros((64, 96, 3), np.uint8)
+    stored[:32, :32] = 255
+    Image.fromarray(stored).save(path := tmp_path / f"a.{ending}", exif=tagged(6).tobytes())
+    assert abs(read_image(path) - np.rot90(stored, -1).astype(int)).mean() < 5
+    assert read_header(path).shape == (96, 64)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    if ending == "heic":
+        with pytest.raises(InputError, match=r"a\.heic: .*pip install pillow-heif"):
+            read_image(path)
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "kind"),
+    [(1, 0, "u2"), (4, 0, "u2"), (16, 0, "u2"), (2, 7400, "u2"), (1, 0, "i4"), (9, -1000, "i4")],
+)
+def test_deep_grey_keeps_its_picture_whatever_range_it_uses(tmp_path, gain, offset, kind):
+    grey = dpmjax.sample_image("camera")[..., 0]
+    Image.fromarray((grey.astype(int) * gain + offset).astype(kind)).save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[..., 0], grey)
+
+
+def test_a_hot_pixel_does_not_flatten_a_thermal_image():
+    thermal = dpmjax.sample_image("camera")[..., 0].astype(np.uint16) + 7400
+    thermal[0, 0] = 65535
+    assert len(np.unique(as_rgb(Image.fromarray(thermal)))) > 100
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path, progressive):
+    Image.fromarray(noise(64, 64)).save(path := tmp_path / "a.jpg", progressive=progressive)
+    whole, content = read_image(path), path.read_bytes()
+    path.write_bytes(content[:-2])
+    np.testing.assert_array_equal(read_image(path), whole)
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

@@ -168,6 +168,8 @@ def test_bundled_models_are_calibrated_and_their_springs_are_costs():
         model = load_model(name)
         assert model.label == name.removesuffix("-cf") and model.cascade
         assert model.logistic[0] > 0 and all(each.springs.min() > 0 for each in model.components)
+        assert model.trained_on
+        assert model.logistic @ [model.threshold, 1] == pytest.approx(0, abs=0.05)
         assert isinstance(model, Hierarchy) or not name.endswith("-cf")
 
 

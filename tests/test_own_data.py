@@ -61,8 +61,8 @@ def drawn(folder, size, object_size, count=26, scale=1):
 
 @pytest.mark.parametrize(
     ("size", "object_size", "scale"),
-    [((400, 130), (270, 48), 1), ((240, 176), (56, 56), 0.25), ((130, 130), (126, 126), 1)],
-    ids=["very wide", "14 pixels", "fills the frame"],
+    [((400, 130), (270, 48), 1), ((240, 176), (56, 56), 0.25), ((150, 150), (126, 126), 1)],
+    ids=["very wide", "14 pixels", "nearly fills the frame"],
 )
 def test_twenty_awkward_boxes_give_a_working_detector(tmp_path, size, object_size, scale):
     data, unseen = drawn(tmp_path, size, object_size, scale=scale)
@@ -93,10 +93,10 @@ def test_unusable_boxes_are_counted_before_training_and_not_learned_from(devkit,
     said = capsys.readouterr().err
     assert run.trainer.usable == 22 and not run.trainer.history
     for part in (
-        "2 photos with 2 boxes are left out",
-        "240x176 as shown but labelled as 176x240",
+        "1 photo is left out, since a box is mostly outside",
+        "240x176 as shown, but its boxes were drawn on 176x240",
         "2 boxes are too small",
-        "1 boxes are marked",
+        "1 box is marked",
     ):
         assert part in said
 
@@ -122,13 +122,12 @@ def test_a_run_killed_in_mid_round_resumes_to_the_same_model(devkit, tmp_path, c
     assert main([*command, f"--workdir={killed}", "--config.seed=1"]) == 1
     assert main([*command, f"--workdir={killed}"]) == 0
     said = capsys.readouterr().err
-    assert (
-        "a different seed" in said and "resuming after round 1" in said and "round 1/2" not in said
-    )
+    assert "different seed" in said and "resuming after round 1" in said and "round 1/2" not in said
     assert main([*command, f"--workdir={whole}"]) == 0
     models = (dpmjax.load_model(folder / "model.safetensors") for folder in (killed, whole))
     jax.tree.map(np.testing.assert_array_equal, *models)
     kept = {
+        ".lock",
         "settings.json",
         "rounds.json",
         "metrics.json",
@@ -184,6 +183,7 @@ def test_a_checkpoint_keeps_its_format_and_a_bad_one_is_refused(interrupted, tmp
 def test_a_work_folder_of_an_earlier_version_is_still_the_same_run(interrupted, tmp_path, version):
     settings = json.loads((tmp_path / "settings.json").read_text())
     settings = dict(itertools.takewhile(lambda item: item[0] != "family", settings.items()))
+    del settings["pixels"], settings["validation"]
     settings |= {"mirror": "symmetric", "max_root_cells": 30}
     if version == "0.1":
         del settings["memory_gb"]

@@ -11,7 +11,7 @@ from dpmjax.cli.config_flag import load_config
 from dpmjax.detection.boxes import iou
 from dpmjax.detection.detector import search_for
 from dpmjax.detection.settings import settings_for
-from dpmjax.learning import calibration, initialise, negatives, pipeline, positives
+from dpmjax.learning import calibration, holdout, initialise, negatives, positives
 from dpmjax.learning.trainer import Trainer
 from dpmjax.learning.vectors import HierarchyLayout
 
@@ -185,18 +185,16 @@ def test_the_default_method_is_the_fastest_within_a_hundredth(
     monkeypatch, person, cascade, cf, rescored, chosen
 ):
     aps = {"exact": 0.8, "cf-cascade": cascade, "cf": cf, "cf-exact": rescored}
-    monkeypatch.setattr(
-        calibration, "evaluate", lambda *_, method, **__: type("Report", (), {"ap": aps[method]})
-    )
+    monkeypatch.setattr(calibration, "_average_precision", lambda *given: aps[given[-1]])
     assert calibration.with_fastest_method(person, None, "person").method == chosen
 
 
 def test_photos_are_set_aside_only_where_there_are_enough(data):
-    assert not pipeline.set_aside(data, "flag", TrainConfig())[1].photos
+    assert not holdout.set_aside(data, "flag", TrainConfig())[1].photos
     many = Dataset(
         tuple(dataclasses.replace(p, path=Path(f"{n}.jpg")) for n, p in enumerate(data.photos * 10))
     )
-    learning, held_out = pipeline.set_aside(many, "flag", TrainConfig())
+    learning, held_out = holdout.set_aside(many, "flag", TrainConfig())
     assert (len(learning), len(held_out)) == (216, 24)
     assert {*learning.photos, *held_out.photos} == set(many.photos)
 
@@ -217,6 +215,13 @@ def test_unusable_boxes_are_explained(data, box, cause):
         {"c": float("nan")},
         {"window": 4},
         {"links": "chain"},
+        {"rounds": "3"},
+        {"rounds": 2.5},
+        {"rounds": None},
+        {"window": True},
+        {"c": "0.1"},
+        {"box_regression": "no"},
+        {"family": None},
         {"mirror": "yes"},
         {"root_rows": 4},
         {"cache_size": 10, "mining_batch": 11},

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from dpmjax.errors import InputError
 
-MAX_EXPANDED_BYTES = 32 * 2**20
+MAX_EXPANDED_BYTES = 16 * 2**20
 _MAX_CELLS = 200_000
 _MAX_DEPTH = 32
 _HEADER_BYTES = 128

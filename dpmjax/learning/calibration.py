@@ -86,15 +86,22 @@ def calibrate(
     if not unseen.count(label):
         tell(f"no new photo has a box of class {label!r}: the probabilities and the method stay")
         return model
+    model = with_fastest_method(model, unseen, label)
     model, curve = with_probabilities(model, unpruned(model, unseen), label)
-    model = dataclasses.replace(model, calibrated_on=record_of(unseen.photos))
     tell(f"learned the probabilities and the method from {len(unseen)}, with AP {curve.ap:.3f}")
-    return with_fastest_method(model, unseen, label)
+    return dataclasses.replace(model, calibrated_on=record_of(unseen.photos))
+
+
+def unpruned_method(model: Model) -> str:
+    """Returns the search that gives the scores of the model's default method, and drops none."""
+    if isinstance(model, Star):
+        return "exact"
+    return model.method if model.method in ("exact", "cf-exact") else "cf"
 
 
 def unpruned(model: Model, data: Dataset) -> dict[Photo, Detections]:
-    """Returns what a search without a cascade finds in each photo, for the whole curve."""
-    detector = whole_curve_detector(model, method="exact" if isinstance(model, Star) else "cf")
+    """Returns what the `unpruned_method` finds in each photo, for the whole curve."""
+    detector = whole_curve_detector(model, method=unpruned_method(model))
     return dict(zip(data.photos, detect_in_photos(detector, data).detections[0], strict=True))
 
 

@@ -8,6 +8,7 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.settings import sizes_sought
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
+from dpmjax.evaluation.report import match_in
 from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
@@ -139,46 +140,68 @@ class Run:
         config, label, rows = trainer.config, trainer.label, None
         if config.box_regression:
             rows = regression_rows(trainer.search(), self._learning, config.mirror != "none")
-        model = _refining(trainer.model, rows)
-        photos, summary = searchable(
-            model, self._held_out or holdout.representative(self._learning, label)
-        )
-        self.notes += summary
+        model = self._completed(trainer.model, rows)
         model = dataclasses.replace(model, trained_on=record_of(self._learning.photos))
+        sample = self._held_out or holdout.representative(self._learning, label)
+        photos, summary = searchable(model, sample)
+        self.notes += summary
         if photos:
             model = calibration.with_cascade(model, photos)
+        elif model.method in model.CALIBRATED_METHODS:
+            model = dataclasses.replace(model, method=calibration.unpruned_method(model))
         if self._held_out and photos:
-            found, source = calibration.unpruned(model, photos), self._held_out_are
-            model = dataclasses.replace(model, calibrated_on=record_of(photos.photos))
+            model, found = self._validated(model, photos)
+            source = self._held_out_are
         else:
-            found, source = self._cross_validated(photos, rows), f"of {photos.title}"
-            source += ", by cross-validation"
+            found = self._cross_validated(photos, rows)
+            model, source = (
+                self._with_threshold(model, found),
+                f"of {photos.title}, by cross-validation",
+            )
 
-        curve, threshold = None, config.threshold
-        measured = photos.with_photos(found)
+        measured, curve = photos.with_photos(found), None
         measured_on = f"{counted('# photo[/s]', len(measured))} {source}"
         if boxes := measured.count(label):
             model, curve = calibration.with_probabilities(model, found, label)
             summary += [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
             summary += _verdict(curve.ap)
-            if threshold is None and curve.ap >= _USELESS_AP:
-                threshold = calibration.working_threshold(curve)
         else:
-            measured_on = "no photos"
             summary.append(
                 "AP was not measured, and the model has no probabilities: that takes boxes in "
                 "at least two photos that it can search"
             )
-        if threshold is not None:
-            model = dataclasses.replace(model, threshold=threshold)
-        if config.method:
-            model = dataclasses.replace(model, method=config.method)
-        elif self._held_out and boxes >= holdout.ENOUGH_BOXES:
-            model = calibration.with_fastest_method(model, photos, label)
         summary += [f"default method {model.method}, threshold {model.threshold:g}"]
         summary += [sizes_sought(model)]
         self.say(*summary)
         return Outcome(model, curve, measured_on, summary)
+
+    def _completed(self, model: Model, rows: dict[Photo, Rows] | None) -> Model:
+        """Adds the method that the config names, and box regression from some photos' rows."""
+        model = dataclasses.replace(model, method=self.trainer.config.method or model.method)
+        if rows is None:
+            return model
+        regression = fit_regression(list(rows.values()), len(model.views))
+        return dataclasses.replace(model, regression=regression, voting=_VOTING)
+
+    def _with_threshold(self, model: Model, found: dict[Photo, Detections]) -> Model:
+        label, threshold = self.trainer.label, self.trainer.config.threshold
+        if threshold is None and Dataset(tuple(found)).count(label):
+            curve = Curve.of([match_in(photo, label, each) for photo, each in found.items()])
+            threshold = calibration.working_threshold(curve) if curve.ap >= _USELESS_AP else None
+        return model if threshold is None else dataclasses.replace(model, threshold=threshold)
+
+    def _validated(self, model: Model, photos: Dataset) -> tuple[Model, dict[Photo, Detections]]:
+        """Chooses the threshold and the method on unseen photos. Also returns what it finds."""
+        label, first = self.trainer.label, calibration.unpruned_method(model)
+        found = calibration.unpruned(model, photos)
+        model = self._with_threshold(model, found)
+        if not self.trainer.config.method and photos.count(label) >= holdout.ENOUGH_BOXES:
+            model = calibration.with_fastest_method(model, photos, label)
+        # Methods that place the parts better give higher scores, to false detections too.
+        if calibration.unpruned_method(model) != first:
+            found = calibration.unpruned(model, photos)
+            model = self._with_threshold(model, found)
+        return dataclasses.replace(model, calibrated_on=record_of(photos.photos)), found
 
     def _cross_validated(
         self, photos: Dataset, rows: dict[Photo, Rows] | None
@@ -191,15 +214,8 @@ class Run:
             own = photos.with_photos(photo for photo in photos.photos if photo in fold)
             if own and (model := self.trainer.model_without(fold)):
                 others = rows and {photo: each for photo, each in rows.items() if photo not in fold}
-                found |= calibration.unpruned(_refining(model, others), own)
+                found |= calibration.unpruned(self._completed(model, others), own)
         return found
-
-
-def _refining(model: Model, rows: dict[Photo, Rows] | None) -> Model:
-    if rows is None:
-        return model
-    regression = fit_regression(list(rows.values()), len(model.views))
-    return dataclasses.replace(model, regression=regression, voting=_VOTING)
 
 
 def _verdict(ap: float) -> list[str]:

@@ -123,15 +123,18 @@ class Trainer:
     def model_without(self, photos: Collection[Photo]) -> Model | None:
         """Solves again without the examples of some photos, unless that leaves none of a kind."""
         problem = self._problem()
-        signs = np.array(problem.signs)
+        signs, costs = np.array(problem.signs), np.array(problem.costs)
         signs[[each.slot for photo in photos for each in self._positives.get(photo, ())]] = 0
         mined = {each.number for each in self._backgrounds if each.photo in photos}
         signs[self._cache.slots_from(mined)] = 0
-        if signs.max() <= 0 or signs.min() >= 0:
-            return None
+        for sign in (1, -1):
+            if not (left := np.sum(signs == sign)):
+                return None
+            # The rest weigh as much as all did, so that scores stay on the scale of the whole.
+            costs[problem.signs == sign] *= np.sum(problem.signs == sign) / left
         # From the present weights, the solver would stop before it had forgotten those photos.
         start = np.zeros_like(self.weights)
-        return self._finished(solve(problem._replace(signs=signs), start).weights)
+        return self._finished(solve(problem._replace(signs=signs, costs=costs), start).weights)
 
     def search(self, weights: np.ndarray | None = None) -> ModelSearch:
         """Returns the search that training uses, by default with the present weights."""

@@ -52,8 +52,8 @@ def onto_photos(
 def _find_fractions(pairs: Sequence[tuple[Entry, Path, Header]], notes: Notes) -> None:
     """Notices a converter that wrote fractions into a format of pixels."""
     in_pixels = [entry for entry, _, _ in pairs if not entry.fractions]
-    edges = (edge for entry in in_pixels for each in _boxes(entry) for edge in each)
-    if all(1 - _SLACK <= edge <= _SLACK for edge in edges):
+    edges = [edge for entry in in_pixels for each in _boxes(entry) for edge in each]
+    if all(1 - _SLACK <= edge <= _SLACK for edge in edges) and any(edge % 1 for edge in edges):
         for entry in in_pixels:
             entry.fractions = True
         notes.add("the boxes of # photo[/s] are taken as fractions of its sides", *in_pixels)
