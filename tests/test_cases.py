@@ -55,7 +55,7 @@ READ = [
     ("voc-vott face_train", {"JPEGImages/a.jpg": [WIDE]}, []),
     ("yaml-image-folder", kites("image/a.png", "image/b.png"), []),
     ("yaml-list-of-images", kites("images/train/a.png"), []),
-    ("yaml-nc-only", {"images/train/a.png": [NAMELESS]}, []),
+    ("yaml-nc-only", {"images/train/a.png": [NAMELESS]}, ["no file names the class"]),
     (
         "yaml-one-source-without-labels",
         kites("train/images/a.png", "train/images/b.png", "more/images/c.png", "more/images/d.png"),
@@ -78,7 +78,11 @@ READ = [
         {f"images/{n}.png": [("plate", *KITE[1:])] for n in ("car_1", "license_1", "license_2")},
         [],
     ),
-    ("yolo-pose-no-yaml", {"images/a.jpg": [("", 64, 36, 96, 84)]}, ["key points"]),
+    (
+        "yolo-pose-no-yaml",
+        {"images/a.jpg": [("", 64, 36, 96, 84)]},
+        ["no file names the class", "key points"],
+    ),
     ("yolo-stray-notes", kites("a.png"), ["skipped.*todo.txt"]),
 ]
 

@@ -207,6 +207,11 @@ SAME = {
     "yolo key points": {"a.txt": f"{YOLO[:-1]} .1 .3 2 0 0 0", "a.jpg": None},
     "yolo beside a heic": {"a.txt": YOLO, "a.jpg": None, "a.HEIC": "junk"},
     "yolo names in a yaml": {"a.txt": YOLO, "a.jpg": None, "x.yaml": "names: [dog, Café]"},
+    "yaml with carriage returns": {
+        "data.yaml": YAML.replace("\n", "\r").replace("images/val", "~"),
+        "images/train/a.jpg": None,
+        "labels/train/a.txt": f"{YOLO}0 .5 .5 .1 .1",
+    },
     "labelme": {"a.json": labelme(), "a.jpg": None},
     "labelme polygon": {
         "labels/a.json": labelme(points=[[10, 20], [50, 60], [30, 120]], shape_type="polygon"),

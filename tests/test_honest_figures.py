@@ -67,7 +67,8 @@ def test_boxes_at_random_places_are_said_to_teach_nothing(data):
     corners = np.random.default_rng(0).uniform(0, (190, 126), (len(data), 2))
     boxes = (Labelled((x, y, x + 50, y + 50)) for x, y in corners.tolist())
     photos = [dataclasses.replace(p, objects=(b,)) for p, b in zip(data.photos, boxes, strict=True)]
-    outcome = finished(data.with_photos(photos), dataclasses.replace(QUICK, c=0.05))
+    with pytest.warns(match="learned nothing"):
+        outcome = finished(data.with_photos(photos), dataclasses.replace(QUICK, c=0.05))
     assert outcome.curve.ap < 0.1 and "has learned nothing" in " ".join(outcome.summary)
     with pytest.warns(match="24 of the photos trained"):
         # On the photos that it has learned by heart, it looks good.

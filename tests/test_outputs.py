@@ -119,7 +119,8 @@ def test_a_stopped_run_keeps_its_results_and_goes_on(
     monkeypatch.setattr(Detector, "many", lambda self, x: searched.extend(x) or search(self, x))
     status, out, _ = cli(*command, f"--output={output}")
     assert (status, out or (tmp_path / output).read_text()) == (0, whole) and len(searched) <= 7
-    assert not list(cache._private_folder().glob("*.journal"))
+    searched.clear()
+    assert cli(*command)[0] == 0 and len(searched) == 12
 
 
 def test_a_closed_pipe_or_a_full_disk_costs_no_file(labelled, tmp_path):

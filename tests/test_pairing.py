@@ -34,7 +34,8 @@ def labels_for(kind, photos):
         return {"labels.csv": f"filename,class,xmin,ymin,xmax,ymax\n{rows}"}
     if kind == "voc":
         return {f"ann/{k}.xml": voc_xml([("x", (n, 5, 99, 25), False)]) for k, n in photos.items()}
-    return {f"labels/{k}.txt": f"0 {(n + 12) / 240} .5 .1 .1" for k, n in photos.items()}
+    rows = {f"labels/{k}.txt": f"0 {(n + 12) / 240} .5 .1 .1" for k, n in photos.items()}
+    return rows | {"classes.txt": "x"}
 
 
 @given(st.sampled_from(["coco", "csv", "voc", "yolo"]), st.integers(0, 10**6))
@@ -133,6 +134,18 @@ def test_labels_outside_the_split_folders_are_counted(tmp_path):
     counts, notes = read(tmp_path)
     assert counts == {"train/a.jpg": 1} and "--split=all takes every file: more/c.xml" in notes
     assert len(read(tmp_path, "all")[0]) == 3 and read(tmp_path, "more")[0] == {"more/c.jpg": 1}
+
+
+def test_each_splits_folder_may_have_a_format_of_its_own(tmp_path):
+    files = {"train/a.xml": VOC, "test/l.json": coco(), "train/a.jpg": None, "test/a.jpg": None}
+    for split in ("train", "test"):
+        assert read(written(tmp_path, files), split) == ({f"{split}/a.jpg": 1}, "")
+
+
+def test_a_table_of_numbers_is_not_taken_for_the_labels(tmp_path):
+    files = {"losses.txt": "1 0.5 0.4 0.3 0.2", "day/a.xml": VOC, "day/a.jpg": None}
+    counts, notes = read(written(tmp_path, files))
+    assert counts == {"day/a.jpg": 1} and "losses.txt" in notes
 
 
 def test_a_lone_training_split_is_said_to_stand_in_for_a_test(tmp_path):

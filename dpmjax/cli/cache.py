@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +55,10 @@ def compilation_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def journal_for(detector: Detector) -> Iterator[Journal]:
-    """Keeps what a detector has found unless the run ends well, so that the same one can go on."""
-    key = hashlib.sha256(ascii([source_digest(), detector.identity()]).encode()).hexdigest()
+def journal_for(detector: Detector, paths: Sequence[str]) -> Iterator[Journal]:
+    """Keeps what a detector has found at some paths until a run ends well, so that it can go on."""
+    run = source_digest(), detector.identity(), list(map(os.path.abspath, paths))
+    key = hashlib.sha256(ascii(run).encode()).hexdigest()
     folder, journal = _private_folder(), Journal()
     if folder is None:
         yield journal
@@ -72,9 +73,7 @@ def journal_for(detector: Detector) -> Iterator[Journal]:
             if journal.new:
                 write_file(path, pack(journal.earlier | journal.new))
         raise
-    # What a stopped run found in other photos must outlast this one.
-    if journal.earlier and journal.earlier.keys() <= journal.new.keys():
-        path.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
 
 
 def _private_folder() -> Path | None:

@@ -58,7 +58,7 @@ def main(command: Command) -> None:
             copies.write(photo.path, draw_detections(image, merge(found)))
 
     failures = 0
-    with journal_for(detector) as journal:
+    with journal_for(detector, paths) as journal:
         try:
             with contextlib.closing(detect_in_files(detector, photos, journal, draw)) as outcomes:
                 for image, (found, error) in zip(images, outcomes, strict=True):

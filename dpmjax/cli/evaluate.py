@@ -68,7 +68,7 @@ def main(command: Command) -> None:
         data.require(label)
 
     command.way_on = "the same command goes on from the photos that are done"
-    with journal_for(detector) as journal:
+    with journal_for(detector, [f"{given.data}/{data.split}"]) as journal:
         found = detect_in_photos(detector, data, journal)
         # Files come first, since whoever reads standard output may have left.
         for file, detections in zip(voc_files, found.detections, strict=False):

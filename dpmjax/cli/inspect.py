@@ -64,7 +64,10 @@ def _contents(data: Dataset) -> Iterator[str]:
     by_class = collections.defaultdict(list)
     for number, photo in enumerate(data.photos):
         for (x1, y1, x2, y2), label, difficult in photo.objects:
-            by_class[class_name(label) or "(no name)"].append((number, difficult, y2 - y1, x2 - x1))
+            name = class_name(label) or "(no name)"
+            by_class[name if name.isprintable() else repr(name)].append(
+                (number, difficult, y2 - y1, x2 - x1)
+            )
     width = max(map(len, ["class", *by_class]))
     if by_class:
         sizes = f"{'height':18}width (least, median, most)"

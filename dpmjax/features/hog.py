@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from dpmjax.chunks import Array, interleaved_sum
+from dpmjax.compilation import compiled
 from dpmjax.errors import InputError
 
 CHANNELS = 32
@@ -46,7 +47,7 @@ _NOISE = 1e-3
 _ORIENTATION_BITS = 0b11111
 
 
-@partial(jax.jit, static_argnames="cell_size")
+@partial(compiled, static_argnames="cell_size")
 def hog(image: Array, cell_size: int = 8) -> jax.Array:
     """Computes the HOG features of one image.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpmjax.errors import InputError
+from dpmjax.io.files import as_path
 from dpmjax.io.images import read_image
 
 UNNAMED = ""
@@ -52,6 +53,9 @@ class Photo:
     crowds: tuple[Labelled, ...] = ()
     coco_id: int | str | None = None
     voc_id: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", as_path(self.path, "the path of a photo"))
 
     @property
     def labelled(self) -> bool:

@@ -1,6 +1,7 @@
 """Recognises the format of a data set, and loads one split of it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from dpmjax.io.formats import (
 from dpmjax.io.labels import names
 from dpmjax.io.labels.assembly import assemble
 from dpmjax.io.labels.entries import Entry, Reading, Splits
-from dpmjax.io.labels.grouping import file_for_each_photo
+from dpmjax.io.labels.grouping import file_for_each_photo, own_entry, split_folder
 from dpmjax.io.labels.inventory import Inventory
 from dpmjax.io.labels.pairing import Place
 from dpmjax.notes import note
@@ -134,23 +135,40 @@ def spare_validation_split(data: Dataset) -> str | None:
 
 def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
     """Returns the format to read, its splits, and the other formats that are there."""
+    labels = inventory.labels
 
-    def depth(kind: str) -> int:
-        folders = {inventory.folders_of(file) for file in inventory.labels[kind]}
+    def remoteness(kind: str) -> float:
+        # Any table of numbers looks like YOLO's labels, but is not named like a photo.
+        if kind == "YOLO" and len(labels) > 1:
+            matches, _ = inventory.pair(list(map(own_entry, labels[kind])))
+            if not any(match.photos for match in matches):
+                return math.inf
+        folders = {inventory.folders_of(file) for file in labels[kind]}
         return min(len(Place.of(each).telling) for each in folders)
 
-    kinds = sorted((kind for kind in _READERS if kind in inventory.labels), key=depth)
-    for kind, layout in (("VOC", voc.devkit_splits), ("YOLO", yolo_splits.configured_splits)):
-        # A layout that only lists photos gives way to labels of another format.
-        if (kind in kinds or not kinds or kind == "YOLO") and (splits := layout(inventory)):
-            return kind, splits, [each for each in kinds if each != kind]
+    def split_folders(kind: str) -> set[str | None]:
+        return {split_folder(inventory, file) for file in labels[kind]}
+
+    kinds = [kind for kind in _READERS if kind in labels]
+    devkit = voc.devkit_splits(inventory) if "VOC" in kinds or not kinds else {}
+    if splits := devkit or yolo_splits.configured_splits(inventory):
+        kind = "VOC" if devkit else "YOLO"
+        return kind, splits, [each for each in kinds if each != kind]
     if not kinds:
         return _NO_LABELS, _without_labels(inventory), []
-    kind, *others = kinds
-    splits = _READERS[kind](inventory, inventory.labels[kind])
-    if not splits:
+    read, *others = sorted(kinds, key=remoteness)
+    if not (splits := _READERS[read](inventory, labels[read])):
         raise InputError("it lists no photos")
-    return kind, splits, others
+    ignored = []
+    for kind in others:
+        # Each split's folder may have a format of its own.
+        own = split_folders(kind)
+        if None in own | split_folders(read) or not own.isdisjoint(splits):
+            ignored.append(kind)
+        else:
+            more = _READERS[kind](inventory, labels[kind]).items()
+            splits |= {name: each for name, each in more if not each.extra}
+    return read, splits, ignored
 
 
 def _without_labels(inventory: Inventory) -> Splits:

@@ -10,10 +10,18 @@ from scipy import optimize, special
 _USUAL = np.array([5.0, 2.0])
 _SPREAD = np.array([2.0, 2.0])
 _LEAST_SLOPE = 0.5
+_HOPELESS = 0.05
 
 
 def fit_logistic(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Returns the slope and offset [2] that take `scores` [n] to the log odds of `right` [n]."""
+    slope, offset = _fitted(scores, right)
+    # Thousands of hopeless detections would set the slope for the few that anybody looks at.
+    hopeful = special.expit(slope * scores + offset) >= _HOPELESS
+    return _fitted(scores[hopeful], right[hopeful]) if hopeful.any() else np.array([slope, offset])
+
+
+def _fitted(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
     inputs = np.column_stack([scores, np.ones(len(right))])
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,6 +1,7 @@
 """`train`: from labelled photos to a calibrated detector."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -165,6 +166,8 @@ class Run:
             model, curve = calibration.with_probabilities(model, found, label)
             summary += [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
             summary += _verdict(curve.ap)
+            if self._quiet and curve.ap < _USELESS_AP:
+                warnings.warn(summary[-1].removeprefix("warning: "), stacklevel=2)
         else:
             summary.append(
                 "AP was not measured, and the model has no probabilities: that takes boxes in "

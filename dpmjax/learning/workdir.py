@@ -59,6 +59,7 @@ def train_in(
             validation = Validation()
         validation = validation or validation_for(data, label)
         settings = settings_of(data, label, config, validation.data)
+        require_same("settings, photos or labels", lambda: settings)
         changed = [] if earlier is None else differences(earlier, settings)
         finished = load_model(folder / MODEL_FILE) if (folder / MODEL_FILE).exists() else None
         # Before pixels were recorded, readers mended no labels. The data may well be the same.
@@ -68,7 +69,7 @@ def train_in(
                 f"{folder}: it holds a run with different {', '.join(changed[:4])}; "
                 "choose another work folder, or delete this one"
             )
-        require_same("work folders", lambda: (settings, finished and model_digest(finished)))
+        require_same("work folders", lambda: finished and model_digest(finished))
         if finished:
             say(f"{folder} already holds the model for these settings", *_summary(folder))
             return finished

@@ -73,7 +73,11 @@ def fill(entries: list[Entry], classes: Sequence[Classes], all_files: Sequence[P
             label = _label(entry, kind, known.names)
             guessed = known.key_points is None and len(values) > 5
             box = _box(values, poses if guessed else bool(known.key_points))
-            entry.add(box, UNNAMED if lone and label.isdigit() else label)
+            if lone and label.isdigit():
+                label = UNNAMED
+                template = "no file names the class of # box[/es], so it is whichever is asked for"
+                entry.notes.add(template, entry)
+            entry.add(box, label)
             if guessed:
                 taken = "a box with key points" if poses else "a polygon"
                 entry.notes.add(f"# long line[/s], with no YAML to say, [is/are] {taken}", entry)

@@ -18,7 +18,7 @@ from dpmjax.io.labels.inventory import Inventory, entries_of
 
 SUFFIXES = (".yaml", ".yml", ".data")
 _NULLS = ("", "~", "null", "none", "true", "false")
-_DECLARES = re.compile(rb"(?im)^\W*(names|nc|train)\W*[:=]")
+_DECLARES = re.compile(rb"(?im)(^|\r)\W{0,9}(names|nc|train)\W*[:=]")
 
 
 class Classes(NamedTuple):

@@ -64,7 +64,8 @@ def _on_stored_pixels(entry: Entry, header: Header) -> bool | None:
     shown, stored = header.shape, header.shape[::-1]
     if not header.orientation.swapped or shown == stored:
         return None
-    if not entry.fractions:
+    # Some tools show the turned photo but state the stored size, which the boxes may give away.
+    if not entry.fractions and entry.shape != shown:
         right, bottom = (max(box[side] for box in _boxes(entry)) for side in (2, 3))
         fits = [bottom <= _SLACK * h and right <= _SLACK * w for h, w in (shown, stored)]
         if fits[0] != fits[1]:
