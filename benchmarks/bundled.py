@@ -23,6 +23,7 @@ from dpmjax.io.provenance import record_of
 from dpmjax.learning.calibration import unpruned, with_probabilities
 from dpmjax.learning.ensemble import member_configs
 from dpmjax.learning.holdout import set_aside
+from dpmjax.learning.pipeline import Run
 from dpmjax.learning.survey import survey
 from dpmjax.learning.workdir import train_in
 from dpmjax.models.families import Model
@@ -81,12 +82,24 @@ def calibrated(model: Model, data: dpmjax.Dataset) -> Model:
     return dataclasses.replace(model, calibrated_on=record_of(data.photos))
 
 
+def face_model(data: dpmjax.Dataset, config: dpmjax.TrainConfig) -> Model:
+    """Trains on four group photos. Most photos show no face, so some such join the calibration."""
+    run = Run(data, "face", config)
+    list(run.rounds())
+    outcome, everyday = run.finish(), load("VOC2007", "train")
+    faceless = (p for p in everyday.photos if not len(p.boxes("person")[0]))
+    others = unpruned(outcome.model, everyday.with_photos(faceless).spread(100))
+    return with_probabilities(outcome.model, outcome.found | others, "face")[0]
+
+
 def rebuilt(name: str) -> Model:
     """Returns a model with true probabilities, whose default threshold is at a half."""
     recipe, label = RECIPES[name], name.removesuffix("-cf")
     config = load_config(ROOT / "configs" / f"{recipe.config}.py")
     config, data = dataclasses.replace(config, **recipe.changes), load(recipe.data, "train")
-    if _RETRAIN.value:
+    if _RETRAIN.value and name == "face":
+        model = face_model(data, config)
+    elif _RETRAIN.value:
         model = train_in(Path(_WORKDIR.value) / name, data, label, config)
     else:
         model, usable = dpmjax.load_model(name), survey(data, label).data
@@ -106,14 +119,16 @@ def rebuilt(name: str) -> Model:
 
 def measured(name: str, model: Model) -> list[str]:
     """Returns the cells of a model's row: AP, the working point, and each band of probability."""
-    own = RECIPES[name].data
-    data = load("VOC2007" if model.label == "person" else own, "test", "val")
+    own = load(RECIPES[name].data, "test", "val")
+    data = load("VOC2007", "val") if model.label == "person" else own
     method = "cf" if isinstance(model, dpmjax.Hierarchy) else "exact"
-    ap = dpmjax.evaluate(model, load(own, "test", "val"), method=method).ap
-    # The default method, down to where the lowest band starts.
-    slope, offset = np.asarray(model.logistic).tolist()
-    lowest = (math.log(BANDS[0] / (1 - BANDS[0])) - offset) / slope
-    [report] = dpmjax.evaluate(model, data, threshold=lowest).classes
+    [report] = dpmjax.evaluate(model, own, method=method).classes
+    ap = report.curve.ap
+    if (method, own) != (model.method, data):
+        # The default method, down to where the lowest band starts.
+        slope, offset = np.asarray(model.logistic).tolist()
+        lowest = (math.log(BANDS[0] / (1 - BANDS[0])) - offset) / slope
+        [report] = dpmjax.evaluate(model, data, threshold=lowest).classes
     pairs = zip(data.photos, report.detections, strict=True)
     matches = [match_in(photo, model.label, found)[:2] for photo, found in pairs]
     scores, right = map(np.concatenate, zip(*matches, strict=True))

@@ -1,7 +1,7 @@
 """Object detection with deformable part models, in JAX."""
 
 # Importing optax and matplotlib takes longer than searching a photo.
-__lazy_modules__ = ["dpmjax.learning.pipeline", "dpmjax.plots.model"]
+__lazy_modules__ = ["dpmjax.learning.calibration", "dpmjax.learning.pipeline", "dpmjax.plots.model"]
 
 from dpmjax.detection.boxes import clip_boxes, suppress
 from dpmjax.detection.detections import Detections

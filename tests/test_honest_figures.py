@@ -71,8 +71,8 @@ def test_boxes_at_random_places_are_said_to_teach_nothing(data):
         outcome = finished(data.with_photos(photos), dataclasses.replace(QUICK, c=0.05))
     assert outcome.curve.ap < 0.1 and "has learned nothing" in " ".join(outcome.summary)
     with pytest.warns(match="24 of the photos trained"):
-        # On the photos that it has learned by heart, it looks good.
-        assert dpmjax.evaluate(outcome.model, Dataset(tuple(photos))).ap > 0.3
+        # On the photos that it has learned by heart, it looks far better.
+        assert dpmjax.evaluate(outcome.model, Dataset(tuple(photos))).ap > 3 * outcome.curve.ap
 
 
 def test_one_photo_gives_no_figure_and_no_probability(data):

@@ -15,7 +15,7 @@ from PIL import Image
 import dpmjax
 from dpmjax import Dataset, InputError, Labelled, Photo, TrainConfig
 from dpmjax.cli.main import main
-from dpmjax.learning import negatives, survey, trainer
+from dpmjax.learning import choices, negatives, trainer
 from dpmjax.learning.checkpoint import load_checkpoint
 from dpmjax.learning.pipeline import Run
 from dpmjax.learning.workdir import train_in
@@ -103,12 +103,12 @@ def test_unusable_boxes_are_counted_before_training_and_not_learned_from(devkit,
 
 def test_the_cache_fits_the_memory_cap_at_any_number_of_boxes():
     for boxes, gigabytes in [(20, 8), (20_000, 8), (10**6, 8), (20_000, 3)]:
-        config, positives = survey.budgeted(TrainConfig(memory_gb=gigabytes), boxes, 20_480)
+        config, positives = choices.budgeted(TrainConfig(memory_gb=gigabytes), boxes, 20_480)
         assert (positives + config.cache_size) * 20_480 * 2 < gigabytes * 2**30 / 2
         assert config.cache_size >= 2 * positives and config.mining_batch < config.cache_size
         assert positives == boxes or (boxes, gigabytes) not in [(20, 8), (20_000, 8)]
     with pytest.raises(InputError, match="memory_gb = 8 holds"):
-        survey.budgeted(TrainConfig(cache_size=10**6), 20, 20_480)
+        choices.budgeted(TrainConfig(cache_size=10**6), 20, 20_480)
 
 
 def test_a_run_killed_in_mid_round_resumes_to_the_same_model(devkit, tmp_path, capsys):

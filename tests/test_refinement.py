@@ -10,7 +10,7 @@ from scipy.special import expit
 import dpmjax
 from dpmjax.detection.boxes import iou
 from dpmjax.detection.voting import voted_boxes
-from dpmjax.learning.calibration import with_probabilities
+from dpmjax.learning.calibration import unpruned, with_probabilities
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.regression import ridge
 from tests.test_detection import assert_same
@@ -86,10 +86,10 @@ def test_unlabelled_objects_do_not_count_against_a_detection(shared):
     photos = dpmjax.load_dataset(shared / "faces", "test").photos
     # Half of the faces lose their labels, but in photos that say so.
     halved = [dataclasses.replace(p, objects=p.objects[::2], exhaustive=False) for p in photos[1:]]
-    chances = []
+    chances, face = [], dpmjax.load_model("face")
     for others in (halved, [dataclasses.replace(p, exhaustive=True) for p in halved]):
         data = dpmjax.Dataset((photos[0], *others))
-        model, _ = with_probabilities(dpmjax.load_model("face"), data, "face")
+        model, _ = with_probabilities(face, unpruned(face, data), "face")
         chances.append(expit(model.logistic @ [0.3, 1]))
     assert chances[0] > 0.9 and chances[1] < chances[0] - 0.2
 

@@ -76,12 +76,14 @@ class Outcome(NamedTuple):
         curve: On photos that it has not learned from, if there are any.
         measured_on: Those photos, in words.
         summary: The last lines for the user.
+        found: The detections behind the curve.
     """
 
     model: Model
     curve: Curve | None
     measured_on: str
     summary: list[str]
+    found: dict[Photo, Detections]
 
 
 class Run:
@@ -176,7 +178,7 @@ class Run:
         summary += [f"default method {model.method}, threshold {model.threshold:g}"]
         summary += [sizes_sought(model)]
         self.say(*summary)
-        return Outcome(model, curve, measured_on, summary)
+        return Outcome(model, curve, measured_on, summary, found)
 
     def _completed(self, model: Model, rows: dict[Photo, Rows] | None) -> Model:
         """Adds the method that the config names, and box regression from some photos' rows."""

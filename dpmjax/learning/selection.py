@@ -6,10 +6,10 @@ import numpy as np
 
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.learning.choices import budgeted
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.initialise import Design
 from dpmjax.learning.positives import within_reach
-from dpmjax.learning.survey import budgeted
 
 
 class Positive(NamedTuple):

@@ -29,13 +29,13 @@ from dpmjax.io.files import naming
 from dpmjax.learning import initialise, negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.checkpoint import State
+from dpmjax.learning.choices import completed
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.folds import weights_without_each_fold
 from dpmjax.learning.recipes import RECIPES
 from dpmjax.learning.selection import Positive, select
 from dpmjax.learning.solver import Problem, solve
 from dpmjax.learning.star_parts import with_parts
-from dpmjax.learning.survey import completed
 from dpmjax.learning.vectors import Example, HierarchyLayout, Layout, StarLayout
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star, StarGeometry

@@ -156,7 +156,7 @@ def _summary(folder: Path) -> list[str]:
 
 
 def _write_records(folder: Path, run: Run, outcome: Outcome) -> None:
-    model, curve, measured_on, summary = outcome
+    model, curve, measured_on, summary, _ = outcome
     history = run.trainer.history
     metrics = {
         "ap": curve and curve.ap,
