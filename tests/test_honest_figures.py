@@ -10,7 +10,7 @@ import pytest
 
 import dpmjax
 from dpmjax import Dataset, InputError, Labelled
-from dpmjax.io.provenance import recorded
+from dpmjax.io.provenance import record_of, recorded
 from dpmjax.learning import holdout
 from dpmjax.learning.pipeline import Run
 from dpmjax.learning.workdir import train_in
@@ -106,6 +106,13 @@ def test_calibration_takes_no_probability_from_training_photos(model, three_spli
     assert "24 of them trained the model" in err and "the probabilities and the method stay" in err
     before, after = map(dpmjax.load_model, (model, "c.safetensors"))
     np.testing.assert_array_equal(before.logistic, after.logistic)
+
+
+def test_calibration_spares_a_lone_validation_split_if_training_has_new_photos(model, devkit, data):
+    val, trained = dpmjax.load_dataset(devkit, "val"), dpmjax.load_model(model)
+    for seen, split in [(0, "val"), (5, "train"), (20, "val")]:
+        own = dataclasses.replace(trained, trained_on=record_of(data.photos[:seen]))
+        assert holdout.calibration_split(own, val, "flag").split == split
 
 
 def test_a_cascade_is_learned_from_a_folder_with_no_labels(model, three_splits):

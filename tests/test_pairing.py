@@ -148,6 +148,20 @@ def test_a_table_of_numbers_is_not_taken_for_the_labels(tmp_path):
     assert counts == {"day/a.jpg": 1} and "losses.txt" in notes
 
 
+def test_labels_from_an_odd_folder_are_named(tmp_path):
+    files = {"labels/a.txt": YOLO, "runs/labels/b.txt": YOLO, "runs/labels/a.txt": YOLO * 2}
+    notes = read(written(tmp_path, files | {"images/a.jpg": None, "images/b.jpg": None}))[1]
+    assert "images/b.jpg with runs/labels/b.txt" in notes and "runs/labels/a.txt (not" in notes
+
+
+def test_a_devkits_ids_may_repeat_in_its_splits_or_end_in_a_number(tmp_path):
+    for split, xml in [("train", VOC), ("val", voc_xml([]))]:
+        files = {f"Annotations/{split}/a 1.xml": xml, f"JPEGImages/{split}/a 1.jpg": None}
+        written(tmp_path, files | {f"ImageSets/Main/{split}.txt": "a 1"})
+    assert read(tmp_path, "train") == ({"JPEGImages/train/a 1.jpg": 1}, "")
+    assert read(tmp_path, "val") == ({"JPEGImages/val/a 1.jpg": 0}, "")
+
+
 def test_a_lone_training_split_is_said_to_stand_in_for_a_test(tmp_path):
     written(tmp_path, {"train/a.xml": VOC, "train/a.jpg": None})
     assert "so train is taken" in read(tmp_path, prefer=TESTING_SPLITS)[1]

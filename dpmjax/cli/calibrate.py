@@ -6,8 +6,6 @@ Usage:   dpmjax calibrate --data=PATH --model=M --output=FILE.safetensors [flags
 Example: dpmjax calibrate --data=street.xml --model=person --output=street.safetensors
 """
 
-import dataclasses
-
 from absl import flags
 
 from dpmjax.cli import shared_flags
@@ -16,11 +14,12 @@ from dpmjax.cli.outputs import MODEL
 from dpmjax.io.layouts import CALIBRATION_SPLITS
 from dpmjax.io.model_file import load_model, model_bytes
 from dpmjax.learning.calibration import calibrate
+from dpmjax.learning.holdout import calibration_split
 
 
 def main(command: Command) -> None:
     """Runs the command."""
-    shared_flags.declare_data(command, CALIBRATION_SPLITS)
+    shared_flags.declare_data(command, ["val", "unseen photos of train"])
     command.flag(flags.DEFINE_string, "model", None, shared_flags.MODEL_HELP)
     command.flag(
         flags.DEFINE_string, "label", None, "The data's name for the class, if it differs."
@@ -37,8 +36,9 @@ def main(command: Command) -> None:
     given = command.flags
     output = command.outputs.file(given.output, MODEL)
     model = load_model(given.model)
-    # Its notes have just been printed.
-    data = dataclasses.replace(shared_flags.dataset(command, CALIBRATION_SPLITS), notes=())
+    data = shared_flags.dataset(command, CALIBRATION_SPLITS, quiet=True)
+    if not given.split:
+        data = calibration_split(model, data, given.label or model.label)
     model = calibrate(model, data, label=given.label, codewords=given.codewords)
     output.write(model_bytes(model))
     command.outputs.print(f"{given.output}: default method {model.method}")

@@ -108,14 +108,14 @@ class Outputs:
     def file(self, path: PathLike, kind: Kind) -> Output:
         """Checks and claims a file."""
         output = Output(str(path), kind)
-        output.check()
-        if output.path == STANDARD_OUTPUT or _is_standard_output(output.path):
+        if output.path in (STANDARD_OUTPUT, "/dev/stdout"):
             if self._standard_output_is_taken:
                 raise InputError("only one result can go to standard output")
             if kind.suffixes[0] != ".json" and sys.stdout.isatty():
                 raise InputError(f"a {kind.name} is not text: pipe it, or name a file")
             self._standard_output_is_taken = True
             return output._replace(path=STANDARD_OUTPUT)
+        output.check()
         if not is_stream(path):
             self._claim(path, self._files)
         return output
@@ -153,7 +153,3 @@ def check_folder(path: PathLike) -> None:
     # Only a trial shows a disk that is full or mounted read-only.
     with naming(nearest), tempfile.TemporaryFile(dir=nearest, prefix=DRAFT_PREFIX) as trial:
         os.write(trial.fileno(), b"\0")
-
-
-def _is_standard_output(path: str) -> bool:
-    return path in ("/dev/stdout", "/dev/fd/1")

@@ -85,13 +85,14 @@ def declare_data(command: Command, splits: Sequence[str]) -> None:
     )
 
 
-def dataset(command: Command, splits: Sequence[str]) -> Dataset:
+def dataset(command: Command, splits: Sequence[str], *, quiet: bool = False) -> Dataset:
     """Loads the data set that the flags name, and prints its notes."""
     given = command.flags
     data = load_dataset(
         given.data, given.split, images=given.images, prefer=splits, ignore_exif=given.ignore_exif
     )
-    say(*data.notes)
+    if not quiet:
+        say(*data.notes)
     return data
 
 

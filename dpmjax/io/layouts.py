@@ -125,12 +125,10 @@ def other_split(origin: Origin, split: str) -> Dataset:
     return load_dataset(origin.path, split, images=origin.images, ignore_exif=origin.ignore_exif)
 
 
-def spare_validation_split(data: Dataset) -> str | None:
-    """Names the validation split that goes with a training split, if tests have their own."""
-    if not data.origin or names.named_split(data.split) != "train":
-        return None
-    val, test = (_alike(wanted, data.origin.splits) for wanted in ("val", "test"))
-    return val[0] if len(val) == 1 and test else None
+def split_like(data: Dataset, usual: str) -> str | None:
+    """Names the one split of the set that `data` came from that is a "train", "val" or "test"."""
+    alike = _alike(usual, data.origin.splits) if data.origin else []
+    return alike[0] if len(alike) == 1 else None
 
 
 def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:

@@ -21,6 +21,7 @@ from dpmjax.io.layouts import CALIBRATION_SPLITS, DataLike, as_dataset
 from dpmjax.io.model_file import ModelLike, as_model, model_digest
 from dpmjax.io.provenance import contents, record_of, recorded
 from dpmjax.learning.codebook import learn_codebook
+from dpmjax.learning.holdout import calibration_split
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
 from dpmjax.learning.survey import readable, searchable
@@ -55,12 +56,14 @@ def calibrate(
 
     Args:
         model: The model, its name or its path.
-        data: The photos, or a path, of which the validation split is taken if it has one.
+        data: The photos, or a path, whose split is chosen as the command does.
         label: The data's name for the class, if it is not the model's.
         codewords: If given, the model gets a codebook of this size, learned from the photos.
         quiet: Whether to keep what was done and left out off standard error.
     """
     model, given = as_model(model), as_dataset(data, CALIBRATION_SPLITS)
+    if given is not data:
+        given = calibration_split(model, given, label or model.label)
     tell = (lambda *_: None) if quiet else say
     tell(*given.notes)
     require_same("models", partial(model_digest, model))

@@ -7,10 +7,12 @@ import numpy as np
 
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset
-from dpmjax.io.layouts import other_split, spare_validation_split
+from dpmjax.io.labels.names import named_split
+from dpmjax.io.layouts import other_split, split_like
 from dpmjax.io.provenance import record_of, recorded
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.survey import survey
+from dpmjax.models.families import Model
 from dpmjax.notes import note
 
 ENOUGH_BOXES = 12
@@ -27,8 +29,14 @@ class Validation(NamedTuple):
 
 def validation_for(data: Dataset, label: str) -> Validation:
     """Loads the validation split that goes with `data`, if a test split is left for reporting."""
-    if not data.origin or not (split := spare_validation_split(data)):
+    if (
+        not data.origin
+        or named_split(data.split) != "train"
+        or not (split := split_like(data, "val"))
+    ):
         return Validation()
+    if not split_like(data, "test"):
+        return Validation(None, (f"with no test split, {split} is kept for `dpmjax evaluate`",))
     try:
         whole = other_split(data.origin, split)
         # Exports often list some photos, or all, in both.
@@ -43,6 +51,20 @@ def validation_for(data: Dataset, label: str) -> Validation:
     except InputError as error:
         return Validation(None, (f"the split {split} cannot serve for validation: {error}",))
     return Validation(usable, tuple(f"{split}: {each}" for each in (*unseen.notes, *left_out)))
+
+
+def calibration_split(model: Model, default: Dataset, label: str) -> Dataset:
+    """Keeps a validation split for reporting if there is no test split, and training can spare any.
+
+    A model that has no record of its photos may have learned from every one of the training split.
+    """
+    origin, train = default.origin, split_like(default, "train")
+    if not origin or not train or not model.trained_on or split_like(default, "test"):
+        return default
+    data = other_split(origin, train)
+    seen = set(recorded(data.photos, model.trained_on))
+    unseen = data.with_photos(photo for photo in data.photos if photo not in seen)
+    return data if unseen.count(label) >= ENOUGH_BOXES else default
 
 
 def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, Dataset]:

@@ -15,6 +15,8 @@ from dpmjax.io.labels.parsing import number, records
 
 Region = dict[str, Any]
 
+_SEVERAL = "# photo[/s] [has/have] several annotations, of which the ground truth or last counts"
+
 
 def splits(inventory: Inventory, files: list[Path]) -> Splits:
     """Makes a split of each file."""
@@ -32,7 +34,7 @@ def _read(path: Path) -> Reading:
                     _add(entry, region)
         # JSON-MIN repeats a task for each of its annotations.
         if name in entries:
-            _note_several(entry)
+            entry.notes.add(_SEVERAL, entry)
         entries[name] = entry
     return Reading(str(path), list(entries.values()))
 
@@ -50,16 +52,15 @@ def _photo_name(task: dict[str, Any]) -> str | None:
 def _regions(task: dict[str, Any], entry: Entry) -> list[Region]:
     """Returns a task's regions, each with the size of the photo and its labels among its fields."""
     if not isinstance(task.get("data"), dict):
-        if not task.keys() & {"annotation_id", "annotator"} and not any(
-            map(_is_regions, task.values())
-        ):
+        fields = list(filter(_is_regions, task.values()))
+        if not fields and task.keys().isdisjoint({"annotation_id", "annotator"}):
             raise InputError("the task was never annotated")
-        return [region for each in task.values() if _is_regions(each) for region in each]
+        return [region for each in fields for region in each]
     annotations = records(task.get("annotations") or task.get("completions"), "annotations")
     if not (done := [each for each in annotations if not each.get("was_cancelled")]):
         raise InputError("the task was skipped or never annotated")
     if len(done) > 1:
-        _note_several(entry)
+        entry.notes.add(_SEVERAL, entry)
     chosen = max(reversed(done), key=lambda each: bool(each.get("ground_truth")))
     # A region's shape and its labels may be two results with one id.
     regions: dict[str, Region] = {}
@@ -71,18 +72,9 @@ def _regions(task: dict[str, Any], entry: Entry) -> list[Region]:
 
 
 def _is_regions(field: Any) -> bool:
-    return (
-        isinstance(field, list)
-        and any(isinstance(each, dict) and "original_width" in each for each in field)
-        and all(isinstance(each, dict) for each in field)
-    )
-
-
-def _note_several(entry: Entry) -> None:
-    template = (
-        "# photo[/s] [has/have] several annotations, of which the ground truth or last counts"
-    )
-    entry.notes.add(template, entry)
+    if not isinstance(field, list) or not all(isinstance(each, dict) for each in field):
+        return False
+    return any("original_width" in each for each in field)
 
 
 def _add(entry: Entry, region: Region) -> None:

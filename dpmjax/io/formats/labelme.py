@@ -7,7 +7,7 @@ from typing import Any
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED
 from dpmjax.io.labels import grouping, parsing
-from dpmjax.io.labels.entries import Entry, Reading, Splits
+from dpmjax.io.labels.entries import Entry, Splits
 from dpmjax.io.labels.inventory import Inventory
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -15,11 +15,7 @@ _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 def splits(inventory: Inventory, files: list[Path]) -> Splits:
     """Goes by the names of the folders."""
-    return grouping.file_for_each_photo(
-        inventory,
-        grouping.with_damaged(inventory, files),
-        lambda own: Reading(str(inventory.path), grouping.filled(own, _fill)),
-    )
+    return grouping.plain_files(inventory, files, _fill)
 
 
 def _fill(entry: Entry) -> None:

@@ -18,22 +18,19 @@ _ORIGIN = re.compile(r"top\s+left\s+pixel[^:\n]*:\s*\(\s*(\d)", re.IGNORECASE)
 
 def splits(inventory: Inventory, files: list[Path]) -> Splits:
     """Makes a split of each folder that has `annotations` and `pos`, or else goes by names."""
-    files = grouping.with_damaged(inventory, files)
     inria = {
         folder.parent.resolve().name.lower(): Split(partial(_read_inria, inventory, folder, files))
         for folder in dict.fromkeys(file.parent for file in files)
         if folder != inventory.root and _inside(folder.parent, "pos")
     }
-    return inria or grouping.file_for_each_photo(
-        inventory, files, lambda own: Reading(str(inventory.path), grouping.filled(own, _fill))
-    )
+    return inria or grouping.plain_files(inventory, files, _fill)
 
 
 def _read_inria(inventory: Inventory, annotations: Path, files: list[Path]) -> Reading:
     # INRIA labels only upright, mostly visible people.
     entries = [
         Entry(file, [f"pos/{file.stem}"], exhaustive=False)
-        for file in files
+        for file in grouping.with_damaged(inventory, files)
         if file.parent == annotations
     ]
     negatives = [

@@ -49,9 +49,8 @@ def _read(path: Path) -> Reading:
         if name not in entries:
             entries[name] = Entry(path, [name])
         with entries[name].reading_box():
-            if (len(row) < len(header) and any(map(fields.get, _EDGES))) or "".join(
-                row[len(header) :]
-            ).strip():
+            cut_short = len(row) < len(header) and any(map(fields.get, _EDGES))
+            if cut_short or "".join(row[len(header) :]).strip():
                 raise InputError(f"a row has {len(row)} fields, and the header {len(header)}")
             _add(entries[name], fields, label)
     reading.entries += entries.values()

@@ -11,20 +11,17 @@ from dpmjax.io.files import naming
 from dpmjax.io.labels import grouping, names, parsing
 from dpmjax.io.labels.entries import Entry, Reading, Split, Splits
 from dpmjax.io.labels.inventory import Inventory, is_under
-from dpmjax.io.labels.pairing import Place
+from dpmjax.io.labels.pairing import Pool, best_claims
 from dpmjax.io.labels.parsing import flag, number
 
 # A class's list follows each id with whether the photo shows the class.
 _FLAGGED = re.compile(r"(.*\S)\s+(?:-1|0|1)")
+_UNLABELLED = "# listed photo[/s] [has/have] no XML file, and [is/are] not learned or scored"
 
 
 def loose_splits(inventory: Inventory, files: list[Path]) -> Splits:
     """Goes by the names of the folders."""
-    return grouping.file_for_each_photo(
-        inventory,
-        grouping.with_damaged(inventory, files),
-        lambda own: Reading(str(inventory.path), grouping.filled(own, _fill)),
-    )
+    return grouping.plain_files(inventory, files, _fill)
 
 
 def devkit_splits(inventory: Inventory) -> Splits:
@@ -42,7 +39,7 @@ def devkit_splits(inventory: Inventory) -> Splits:
     return {
         # The devkit repeats each split for each class, as car_train.txt, with the same photos.
         name: Split(
-            partial(_read_listed, inventory, file, list(lists.values())),
+            partial(_read_listed, inventory, file, lone=len(lists) == 1),
             extra="_" in name and name.rpartition("_")[2] in lists,
         )
         for lists in years.values()
@@ -50,53 +47,34 @@ def devkit_splits(inventory: Inventory) -> Splits:
     }
 
 
-def _read_listed(inventory: Inventory, listing: Path, lists: list[Path]) -> Reading:
-    year = listing.parents[2]
-    files = [f for f in inventory.files if f.suffix.lower() == ".xml" and is_under(f, year)]
-    # An id is a path below the folder of annotations, or only its end.
-    by_id = collections.defaultdict(list)
-    for file in sorted(files, key=lambda file: not grouping.is_label_folder(file), reverse=True):
-        below = file.relative_to(year).with_suffix("").parts
-        by_id[names.plain("/".join(below[1:] or below))] = [file]
-    by_stem = collections.defaultdict(list)
-    for file in files:
-        by_stem[names.plain(file.stem)].append(file)
-
-    def files_of(identifier: str) -> list[Path]:
-        stated = names.stated_path(names.plain(identifier))
-        return by_id.get(str(stated)) or by_stem.get(stated.name, [])
-
+def _read_listed(inventory: Inventory, listing: Path, *, lone: bool) -> Reading:
     with naming(listing):
         lines = list(filter(None, parsing.read_lines(listing)))
     flagged = list(filter(None, map(_FLAGGED.fullmatch, lines)))
-    if len(flagged) == len(lines) and not any(map(files_of, lines)):
-        lines = [match[1] for match in flagged]
-    reading, labelled = Reading(str(listing), []), []
-    for identifier in dict.fromkeys(map(names.stem_of, lines)):
-        own = files_of(identifier)
-        # Under another folder, a file of that name is another photo's.
-        if len(own) == 1 and _agrees(identifier, own[0].relative_to(year)):
-            labelled.append(entry := grouping.own_entry(own[0]))
+    files = _files_by_id(inventory, listing, lines)
+    if len(flagged) == len(lines) and not any(files.values()):
+        files = _files_by_id(inventory, listing, [match[1] for match in flagged])
+    reading, labelled = Reading(str(listing), [], others=[] if lone else None), []
+    for identifier, file in files.items():
+        if file:
+            labelled.append(entry := grouping.own_entry(file))
         else:
             # The test sets of 2008 and later are published without annotations.
             entry = Entry(listing, [identifier], exhaustive=False)
-            template = (
-                "# listed photo[/s] [has/have] no XML file, and [is/are] not learned or scored"
-            )
-            reading.notes.add(template, identifier)
+            reading.notes.add(_UNLABELLED, identifier)
         entry.voc_id = identifier
         reading.entries.append(entry)
     grouping.filled(labelled, _fill)
-    if len(lists) == 1:
-        reading.others = []
     return reading
 
 
-def _agrees(identifier: str, file: Path) -> bool:
-    stated, own = (
-        Place.of(each.parts[:-1]).telling for each in (names.stated_path(identifier), file)
-    )
-    return not stated or not own or not stated.isdisjoint(own)
+def _files_by_id(inventory: Inventory, listing: Path, lines: list[str]) -> dict[str, Path | None]:
+    """Finds the XML file of each id in a list, by the rules that pair labels with photos."""
+    year, ids = listing.parents[2], dict.fromkeys(map(names.stem_of, lines))
+    files = [f for f in inventory.files if f.suffix.lower() == ".xml" and is_under(f, year)]
+    entries = [Entry(year / listing.name, [identifier], listing.stem) for identifier in ids]
+    claims = best_claims(entries, Pool(files, [year], year).matches(entries, ()))
+    return ids | {entry.names[0]: file for file, own in claims.items() for entry in own}
 
 
 def _fill(entry: Entry) -> None:

@@ -1,6 +1,5 @@
 """Finds the photos and label files of the splits that YOLO's file of settings lists."""
 
-import os
 from functools import partial
 from pathlib import Path
 
@@ -142,16 +141,19 @@ def _label_files(inventory: Inventory, photos: list[Path]) -> list[Path]:
     folders = [inventory.root]
     for folder in dict.fromkeys(photo.parent for photo in photos):
         if not inventory.images and not is_under(folder, inventory.root):
-            roles = [
-                i for i, part in enumerate(folder.parts) if part.lower() in names.PHOTO_FOLDERS
-            ]
-            mirrors = (
-                Path(*folder.parts[:i], "labels", *folder.parts[i + 1 :]) for i in roles[-1:]
-            )
-            folders += [folder, *filter(os.path.isdir, mirrors)]
+            folders += [folder, *_mirror(folder)]
     files = (file for folder in folders for file in inventory.files_in(folder))
     lists = {file for file in inventory.understood if format_of(file) != "YOLO"}
     return list(dict.fromkeys(f for f in files if f.suffix.lower() == ".txt" and f not in lists))
+
+
+def _mirror(folder: Path) -> list[Path]:
+    """Returns the folder whose path has `labels` for the last `images`, if there is one."""
+    parts = folder.parts
+    roles = [i for i, part in enumerate(parts) if part.lower() in names.PHOTO_FOLDERS]
+    return list(
+        filter(Path.is_dir, (Path(*parts[:i], "labels", *parts[i + 1 :]) for i in roles[-1:]))
+    )
 
 
 def _moved_photos(

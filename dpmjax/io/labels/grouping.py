@@ -47,15 +47,24 @@ def with_damaged(inventory: Inventory, files: list[Path]) -> list[Path]:
         found = (
             entry.source
             for entry, match in zip(odd, matches, strict=False)
-            if match.photos and (entry.source.parent in folders or is_label_folder(entry.source))
+            if match.photos and (entry.source.parent in folders or in_label_folder(entry.source))
         )
         files = sorted([*files, *found], key=lambda file: file.parts)
     return files
 
 
-def is_label_folder(file: Path) -> bool:
+def in_label_folder(file: Path) -> bool:
     """Tells whether a file lies under a folder such as `labels`."""
     return not names.LABEL_FOLDERS.isdisjoint(map(names.plain, file.parts[-4:-1]))
+
+
+def plain_files(inventory: Inventory, files: list[Path], fill: Callable[[Entry], None]) -> Splits:
+    """Is `file_for_each_photo` for a format whose files can each be read alone."""
+    return file_for_each_photo(
+        inventory,
+        with_damaged(inventory, files),
+        lambda own: Reading(str(inventory.path), filled(own, fill)),
+    )
 
 
 def file_for_each_photo(

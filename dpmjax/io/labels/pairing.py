@@ -43,11 +43,17 @@ class Place(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The photos that fit an entry best, how well, and whether that took a guess."""
+    """The photos that fit an entry best, and how well.
+
+    Attributes:
+        guessed: Whether the names or the folders disagree.
+        astray: Whether the entry names a folder that the photos are not in.
+    """
 
     photos: Sequence[Path] = ()
     fit: tuple = ()
     guessed: bool = False
+    astray: bool = False
 
 
 class Pool:
@@ -106,7 +112,11 @@ class Pool:
             ]
             return min(found, key=lambda each: (len(each.photos) != 1, not each.photos))
 
-        return list(map(match, entries, asked))
+        found = list(map(match, entries, asked))
+        # A stale folder in every path is ordinary. In only some, it may be a run's predictions.
+        if any(each.photos and not each.astray for each in found):
+            return [each._replace(guessed=each.guessed or each.astray) for each in found]
+        return found
 
     def _known_key(self, name: str) -> str:
         stem = names.stem_of(name)
@@ -152,8 +162,9 @@ class Pool:
         best = max(fits.values())
         photos = [photo for photo, fit in fits.items() if fit == best]
         own = self.place(photos[0])
-        elsewhere = bool(own.telling - place.telling and place.telling - own.telling)
-        return Match(photos, best, elsewhere or plain(photos[0].stem) != plain(stem))
+        astray = bool(place.telling - own.telling)
+        elsewhere = astray and bool(own.telling - place.telling)
+        return Match(photos, best, elsewhere or plain(photos[0].stem) != plain(stem), astray)
 
 
 def as_stated(entry: Entry, images: Path | None) -> Match:
