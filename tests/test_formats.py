@@ -212,6 +212,11 @@ SAME = {
         "images/train/a.jpg": None,
         "labels/train/a.txt": f"{YOLO}0 .5 .5 .1 .1",
     },
+    "prefix on the photo": {"labels/a.txt": YOLO, "images/0a1b2c3d-a.jpg": None},
+    "coco blank box": {
+        "l.json": coco(annotation={"bbox": [0] * 4, "segmentation": [[10, 20, 50, 20, 50, 120]]}),
+        "a.jpg": None,
+    },
     "labelme": {"a.json": labelme(), "a.jpg": None},
     "labelme polygon": {
         "labels/a.json": labelme(points=[[10, 20], [50, 60], [30, 120]], shape_type="polygon"),

@@ -162,6 +162,29 @@ def test_a_devkits_ids_may_repeat_in_its_splits_or_end_in_a_number(tmp_path):
     assert read(tmp_path, "val") == ({"JPEGImages/val/a 1.jpg": 0}, "")
 
 
+def test_a_list_that_was_split_in_two_finds_the_photos_that_the_other_lacks(tmp_path):
+    files = {"train.json": coco(), "val.json": coco({"file_name": "b.jpg"})}
+    counts, notes = read(
+        written(tmp_path, files | {"train/a.jpg": None, "train/b.jpg": None}), "val"
+    )
+    assert counts == {"train/b.jpg": 1} and "another name or folder" in notes
+
+
+@pytest.mark.parametrize("test", [{"images/test/.keep": ""}, {"images/test/c.jpg": None}])
+def test_evaluate_moves_on_from_a_test_split_with_no_photos_or_boxes(cli, tmp_path, test):
+    files = {"data.yaml": f"test: images/test\n{YAML}", "labels/val/a.txt": YOLO}
+    written(tmp_path, files | test | {"images/val/a.jpg": None})
+    status, out, err = cli("evaluate", "--data=.", "--model=face", "--label=café")
+    assert status == 0 and "the split val" in out and "so val is taken" in err
+    assert cli("evaluate", "--data=.", "--model=face", "--label=café", "--split=test")[0] == 1
+
+
+def test_a_stray_file_of_another_format_does_not_stand_for_the_set(tmp_path):
+    files = {"a.txt": YOLO, "b.txt": YOLO, "b.xml": VOC, "a.jpg": None, "b.jpg": None}
+    counts, notes = read(written(tmp_path, files))
+    assert len(counts) == 2 and "1 file of VOC labels is left out" in notes
+
+
 def test_a_lone_training_split_is_said_to_stand_in_for_a_test(tmp_path):
     written(tmp_path, {"train/a.xml": VOC, "train/a.jpg": None})
     assert "so train is taken" in read(tmp_path, prefer=TESTING_SPLITS)[1]

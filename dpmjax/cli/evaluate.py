@@ -22,7 +22,7 @@ from dpmjax.evaluation.report import (
     labels_of,
     whole_curve_detector,
 )
-from dpmjax.io.layouts import TESTING_SPLITS
+from dpmjax.io.layouts import TESTING_SPLITS, with_boxes
 from dpmjax.notes import say
 
 
@@ -54,7 +54,10 @@ def main(command: Command) -> None:
     voc_folder = given.voc_results and outputs.folder(given.voc_results)
     detector = whole_curve_detector(given.model, **shared_flags.options(command))
     labels = labels_of(detector, given.label)
-    data = shared_flags.dataset(command, TESTING_SPLITS)
+    data = shared_flags.dataset(command, TESTING_SPLITS, quiet=True)
+    if not (given.split or voc_folder or coco_file):
+        data = with_boxes(data)
+    say(*data.notes)
     if voc_folder and len(set(labels)) < len(labels):
         raise InputError("--voc_results has one file for each class, so give one model for each")
     voc_files = [

@@ -18,7 +18,7 @@ from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.images import read_header
 from dpmjax.io.labels.assembly import UNREADABLE
-from dpmjax.io.layouts import TESTING_SPLITS, DataLike, as_dataset
+from dpmjax.io.layouts import TESTING_SPLITS, DataLike, as_dataset, with_boxes
 from dpmjax.io.provenance import recorded
 from dpmjax.models.families import Model
 from dpmjax.notes import note
@@ -134,7 +134,7 @@ def evaluate(
         **options: As for `detect`, but the default threshold is low enough for the whole curve.
     """
     detector, loaded = whole_curve_detector(model, **options), as_dataset(data, TESTING_SPLITS)
-    labels = labels_of(detector, label)
+    loaded, labels = loaded if loaded is data else with_boxes(loaded), labels_of(detector, label)
     for name in labels:
         loaded.require(name)
     report = judge(detector, loaded, labels, detect_in_photos(detector, loaded))

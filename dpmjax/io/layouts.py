@@ -47,6 +47,8 @@ _READERS: dict[str, Callable[[Inventory, list[Path]], Splits]] = {
     "Label Studio": label_studio.splits,
     "CSV": tensorflow_csv.splits,
 }
+# Of these, it is the one with the most files.
+_FILE_FOR_EACH_PHOTO = ("VOC", "PASCAL", "YOLO", "LabelMe")
 FORMATS = "VOC, COCO, YOLO, CVAT, LabelMe, Label Studio, TensorFlow's CSV, dlib or INRIA"
 _NO_LABELS = "no labels"
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
@@ -79,13 +81,19 @@ def load_dataset(
         kind, splits, ignored = _recognised(inventory)
         chosen, notes = _chosen(splits, split, prefer)
         reading = splits[chosen].read()
-        among_others = chosen if _present(splits) != (chosen,) else None
-    data = assemble(reading, inventory, among_others, ignore_exif=ignore_exif)
+        if not split and not reading.entries and not reading.members and len(_present(splits)) > 1:
+            splits[chosen] = splits[chosen]._replace(missing=f"its {chosen} split has no photos")
+            chosen, notes = _chosen(splits, split, prefer)
+            reading = splits[chosen].read()
+    rivals = [splits[name] for name in _present(splits) if name != chosen]
+    data = assemble(reading, inventory, chosen, rivals, ignore_exif=ignore_exif)
 
     notes += data.notes
     for other in ignored:
         template = f"# file[/s] of {other} labels [is/are] left out, since {kind} labels are read"
-        notes += note(f"{template} (to change that, name one)", inventory.labels[other])
+        notes += note(
+            f"{template} (to change that, name their file or folder)", inventory.labels[other]
+        )
     accounted = inventory.understood.union(*inventory.labels.values())
     accounted.update(entry.source for entry in [*reading.entries, *(reading.others or ())])
     rest = (file for file in inventory.files if file not in accounted and not is_photo(file))
@@ -125,6 +133,16 @@ def other_split(origin: Origin, split: str) -> Dataset:
     return load_dataset(origin.path, split, images=origin.images, ignore_exif=origin.ignore_exif)
 
 
+def with_boxes(default: Dataset) -> Dataset:
+    """Moves on from a default test split whose labels are withheld to the validation split."""
+    if default.labels or not default.origin or not (val := split_like(default, "val")):
+        return default
+    data = other_split(default.origin, val)
+    return data.with_photos(
+        data.photos, [f"its {default.split} split has no boxes, so {val} is taken"]
+    )
+
+
 def split_like(data: Dataset, usual: str) -> str | None:
     """Names the one split of the set that `data` came from that is a "train", "val" or "test"."""
     alike = _alike(usual, data.origin.splits) if data.origin else []
@@ -144,6 +162,11 @@ def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
         folders = {inventory.folders_of(file) for file in labels[kind]}
         return min(len(Place.of(each).telling) for each in folders)
 
+    def rank(kind: str) -> tuple[int, int]:
+        if kind not in _FILE_FOR_EACH_PHOTO:
+            return list(_READERS).index(kind), 0
+        return list(_READERS).index("VOC"), -len(labels[kind])
+
     def split_folders(kind: str) -> set[str | None]:
         return {split_folder(inventory, file) for file in labels[kind]}
 
@@ -154,7 +177,7 @@ def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
         return kind, splits, [each for each in kinds if each != kind]
     if not kinds:
         return _NO_LABELS, _without_labels(inventory), []
-    read, *others = sorted(kinds, key=remoteness)
+    read, *others = sorted(kinds, key=lambda kind: (remoteness(kind), rank(kind)))
     if not (splits := _READERS[read](inventory, labels[read])):
         raise InputError("it lists no photos")
     ignored = []

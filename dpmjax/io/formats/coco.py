@@ -64,7 +64,7 @@ def _add(entry: Entry, record: dict[str, Any], categories: dict[str, dict]) -> N
 
 def _box(record: dict[str, Any]) -> Box:
     bbox, outline = record.get("bbox"), record.get("segmentation")
-    if not bbox and outline and isinstance(outline, list):
+    if (not bbox or bbox == [0] * 4) and outline and isinstance(outline, list):
         return parsing.hull(parsing.coordinates(outline))
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise InputError(f"annotation {record.get('id')} has no bbox of four numbers")

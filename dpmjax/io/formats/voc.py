@@ -30,10 +30,11 @@ def devkit_splits(inventory: Inventory) -> Splits:
     for file in inventory.files:
         if file.suffix.lower() == ".txt":
             folders = [name.lower() for name in inventory.folders_of(file)]
-            if "imagesets" in folders:
-                inventory.understood.add(file)
             if folders[-2:] == ["imagesets", "main"] and len(folders) <= 4:
                 years[file.parents[2]][file.stem.lower()] = file
+    for year in years:
+        sets = next(iter(years[year].values())).parents[1]
+        inventory.understood.update(inventory.files_in(sets))
     if len(years) > 1:
         raise InputError(f"it holds several years: name one of {', '.join(y.name for y in years)}")
     return {

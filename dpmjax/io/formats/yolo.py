@@ -32,13 +32,12 @@ class _Row(NamedTuple):
 def loose_splits(inventory: Inventory, files: list[Path]) -> Splits:
     """Goes by the names of the folders. Each file takes the nearest list of classes."""
     files = grouping.with_damaged(inventory, files)
+    inventory.understood.update(filter(_lists_names, inventory.files))
 
     @functools.cache
     def classes_near(folder: Path, levels_above_root: int = 2) -> Classes:
         for file in entries_of(folder):
-            named = file.name.lower() in _NAME_FILES or file.suffix.lower() == ".names"
-            if named and file not in files:
-                inventory.understood.add(file)
+            if _lists_names(file) and file not in files:
                 with naming(file):
                     return Classes(yolo_config.listed_names(file))
         if classes := yolo_config.classes_in(folder, inventory):
@@ -53,6 +52,10 @@ def loose_splits(inventory: Inventory, files: list[Path]) -> Splits:
         return Reading(str(inventory.path), own, unlabelled_is_background=True)
 
     return grouping.file_for_each_photo(inventory, files, read)
+
+
+def _lists_names(file: Path) -> bool:
+    return file.name.lower() in _NAME_FILES or file.suffix.lower() == ".names"
 
 
 def fill(entries: list[Entry], classes: Sequence[Classes], all_files: Sequence[Path]) -> None:
@@ -79,8 +82,10 @@ def fill(entries: list[Entry], classes: Sequence[Classes], all_files: Sequence[P
                 entry.notes.add(template, entry)
             entry.add(box, label)
             if guessed:
-                taken = "a box with key points" if poses else "a polygon"
-                entry.notes.add(f"# long line[/s], with no YAML to say, [is/are] {taken}", entry)
+                taken = "boxes with key points" if poses else "polygons"
+                entry.notes.add(
+                    f"# long line[/s], with no YAML to say, [is/are] read as {taken}", entry
+                )
 
 
 def _rows(entries: list[Entry]) -> list[_Row]:

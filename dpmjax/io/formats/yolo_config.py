@@ -52,7 +52,9 @@ class Config(NamedTuple):
         """Reads the classes."""
         with naming(self.file):
             given = self.fields.get("names") or []
-            if isinstance(given, str):
+            if isinstance(given, str) and self.file.suffix != ".data" and "." not in given:
+                given = [given]
+            elif isinstance(given, str):
                 if not (file := next(self.tails(given), None)):
                     raise InputError(f"its list of class names, {given}, does not exist")
                 inventory.understood.add(file)

@@ -9,10 +9,10 @@ from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED, Dataset, Labelled, Photo, class_name
 from dpmjax.io.images import Header, read_header
 from dpmjax.io.labels import names
-from dpmjax.io.labels.entries import Entry, Reading
+from dpmjax.io.labels.entries import Entry, Reading, Split
 from dpmjax.io.labels.frames import onto_photos
 from dpmjax.io.labels.inventory import Inventory
-from dpmjax.io.labels.pairing import Pool, best_claims
+from dpmjax.io.labels.pairing import Match, Pool, best_claims
 from dpmjax.notes import Notes
 from dpmjax.parallel import progress
 
@@ -22,11 +22,16 @@ _BAD_BOXES = "# box[/es] cannot be read, and [is/are] left out; such a photo giv
 
 
 def assemble(
-    reading: Reading, inventory: Inventory, split: str | None, *, ignore_exif: bool
+    reading: Reading,
+    inventory: Inventory,
+    split: str,
+    rivals: Sequence[Split],
+    *,
+    ignore_exif: bool,
 ) -> Dataset:
-    """Pairs the entries with photos. `split` is the split's name if there are others."""
+    """Pairs the entries of a split with photos. The other splits are its `rivals`."""
     notes = Notes()
-    paired = _paired(reading, inventory, split, notes)
+    paired = _paired(reading, inventory, split, rivals, notes)
     headers: dict[Path, Header] = {}
     for path, entries in progress(paired.items(), "opening photos"):
         if faults := [entry.fault for entry in entries if entry.fault]:
@@ -52,11 +57,13 @@ def assemble(
 
 
 def _paired(
-    reading: Reading, inventory: Inventory, split: str | None, notes: Notes
+    reading: Reading, inventory: Inventory, split: str, rivals: Sequence[Split], notes: Notes
 ) -> dict[Path, list[Entry]]:
     """Returns the entries of each photo, in order. A background photo has none."""
     members, everyone = reading.members, [*reading.entries, *(reading.others or ())]
     matches, pool = inventory.pair(everyone, set(members or ()))
+    if rivals and reading.others is None and not any(match.photos for match in matches):
+        matches = _unclaimed_elsewhere(reading.entries, inventory, rivals)
     claims = best_claims(everyone, matches)
     # A photo that labels may be meant for is never background.
     spoken_for = {photo for match in matches for photo in match.photos}
@@ -87,10 +94,23 @@ def _paired(
     paired |= {photo: [] for photo in reading.background if photo not in spoken_for}
     if pool and paired and inventory.path == inventory.root:
         rest = [p for p in pool.photos if p not in spoken_for and p not in paired]
-        paired |= {photo: [] for photo in _unlabelled(rest, paired, pool, reading, split, notes)}
+        among_others = split if rivals else None
+        paired |= {p: [] for p in _unlabelled(rest, paired, pool, reading, among_others, notes)}
     if reading.unlabelled_is_background:
         return dict(sorted(paired.items(), key=lambda item: (item[0].parent, item[0].name)))
     return paired
+
+
+def _unclaimed_elsewhere(
+    entries: list[Entry], inventory: Inventory, rivals: Sequence[Split]
+) -> list[Match]:
+    """Finds the photos of a list that was split in two while they stayed in one split's folder."""
+    theirs = inventory.pair([entry for each in rivals for entry in each.read().entries])[0]
+    taken = {photo for match in theirs for photo in match.photos}
+    ours = inventory.pair([dataclasses.replace(entry, split="") for entry in entries])[0]
+    if any(photo in taken for match in ours for photo in match.photos):
+        return [Match()] * len(entries)
+    return [match._replace(guessed=True) for match in ours]
 
 
 def _unlabelled(

@@ -20,7 +20,7 @@ _XML = rb"(?is)(?:\s|<\?.*?\?>|<!--.*?-->|<![^->][^>]*>)*+<(?:\w+:)?%s[\s/>]"
 _SIGNS = {
     ".xml": {"dlib": _XML % b"dataset", "CVAT": _XML % b"annotations", "VOC": _XML % b"annotation"},
     ".json": {
-        "Label Studio": rb'(?s)\s*\[.*?"(annotations|completions|original_width)"\s*:',
+        "Label Studio": rb'(?s)\s*\[.*?"(data"\s*:\s*\{|original_width"\s*:)',
         "LabelMe": rb'(?s)\s*\{.*?"shapes"\s*:\s*\[',
         "COCO": rb'(?s)\s*\{.*?"(images|annotations)"\s*:\s*\[\s*[]{[]',
     },

@@ -21,6 +21,7 @@ from dpmjax.io.labels.entries import Entry
 from dpmjax.io.labels.names import plain
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio adds it.
+_ANY_PREFIX = "/"  # Stands for one in a key, since no name has it.
 # Beside one of these, a photo of the same name is the copy that was made for labelling.
 _ORIGINALS = (".heic", ".heif", ".hif", ".avif")
 _AS_STATED = (1,)
@@ -75,8 +76,10 @@ class Pool:
         self._places: dict[Path, Place] = {}
         self._index = collections.defaultdict(list)
         for photo in self.photos:
-            for folder in ("", *self.place(photo).telling):
-                self._index[_key(photo.stem), folder].append(photo)
+            key = _key(photo.stem)
+            for name in {key, _UPLOAD_PREFIX.sub(_ANY_PREFIX, key)}:
+                for folder in ("", *self.place(photo).telling):
+                    self._index[name, folder].append(photo)
 
     def place(self, photo: Path) -> Place:
         """Describes a photo's folders, below those that all share."""
@@ -119,8 +122,8 @@ class Pool:
         return found
 
     def _known_key(self, name: str) -> str:
-        stem = names.stem_of(name)
-        keys = _key(stem), _UPLOAD_PREFIX.sub("", _key(stem))
+        key = _key(names.stem_of(name))
+        keys = key, _UPLOAD_PREFIX.sub("", key), _ANY_PREFIX + key
         return next((key for key in keys if (key, "") in self._index), keys[0])
 
     def _match(
