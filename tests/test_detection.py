@@ -268,8 +268,8 @@ def test_grey_arrays_and_jax_arrays_are_read_as_rgb(person, camera):
         (np.zeros((3, 99, 99), np.uint8), "shape"),
         (np.zeros((99, 99, 4), np.uint8), "shape"),
         (np.zeros((0, 99, 3), np.uint8), "shape"),
-        ("photo.jpg", "read_image"),
-        (np.broadcast_to(np.uint8(0), (9000, 9000, 3)), "64 megapixels"),
+        ("photo.jpg", "photo.jpg: No such file"),
+        (np.broadcast_to(np.uint8(0), (9000, 9000, 3)), "70 megapixels"),
     ],
 )
 def test_an_array_that_is_not_an_image_is_refused(person, image, cause):

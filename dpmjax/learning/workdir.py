@@ -17,7 +17,7 @@ from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import load_model, model_digest, save_model
 from dpmjax.learning.checkpoint import load_checkpoint, save_checkpoint
 from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.ensemble import train_pool
+from dpmjax.learning.ensemble import member_configs, train_pool
 from dpmjax.learning.holdout import Validation, validation_for
 from dpmjax.learning.pipeline import Outcome, Run
 from dpmjax.learning.run_settings import differences, settings_of
@@ -52,6 +52,8 @@ def train_in(
     """
     config.check()
     data.require(label)
+    if config.members > 1:
+        member_configs(config)  # Too large a pool is refused before the folder is made.
     with _locked(folder) as writes:
         earlier = _earlier_settings(folder)
         # A run that began with photos set aside has its positives numbered without them.
