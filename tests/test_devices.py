@@ -1,5 +1,6 @@
 """Several devices, several hosts and other platforms, each against the plain result."""
 
+import gc
 import json
 import os
 import socket
@@ -158,18 +159,21 @@ def test_a_kept_program_is_not_traced_again_unless_damaged_or_different(tmp_path
     assert run(np.ones(2), 3) == [3, 3] and len(traces) == 4
 
 
-@pytest.mark.parametrize("limit", ["_MOST_PROGRAMS", "_MOST_MAPS"])
-@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's memory maps")
-def test_compiled_programs_are_let_go_once_they_are_too_many(monkeypatch, limit):
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_PROGRAMS", 4), ("_MOST_MAPS", 300)])
+def test_compiled_programs_are_let_go_once_they_are_too_many(monkeypatch, limit, value):
+    def alive():
+        return len(jax.devices()[0].client.live_executables())
+
+    gc.collect()
     monkeypatch.setattr(compilation, "_programs", programs := compilation._Programs())
+    monkeypatch.setattr(programs, "_maps", lambda: 100 * alive())
     double, counts = compiled(lambda values: 2 * values), []
-    for size in range(1, 41):
-        if size == 21:
-            monkeypatch.setattr(compilation, limit, 5)
-        assert double(np.ones(size)).sum() == 2 * size
-        counts.append(programs._maps())
-    # Unbounded, each program adds maps.
-    assert max(counts[30:]) < counts[19] - (counts[19] - counts[0]) / 3
+    for size in range(1, 21):
+        if size == 11:
+            monkeypatch.setattr(compilation, limit, value)
+        assert np.asarray(double(np.ones(size))).sum() == 2 * size
+        counts.append(alive())
+    assert counts[9] == counts[0] + 9 and max(counts[12:]) <= counts[0] + 5
 
 
 @pytest.mark.skipif(thread_count() < 2, reason="needs two cores")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import dpmjax
-from dpmjax.experiments import table1
-from dpmjax.experiments.study import launch
+from dpmjax.cli.command import Command
+from dpmjax.experiments.study import Study, launch
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,9 @@ def test_table1(run):
 def test_the_quick_setting_suits_tall_objects_and_the_papers_config(shared, tmp_path):
     config = Path(__file__).parents[1] / "configs/inria.py"
     arguments = [f"--data={shared}/INRIAPerson", f"--config={config}", f"--workdir={tmp_path}"]
-    assert launch(table1.main, "", [*arguments, "--quick", "--config.depth=2"]) == 0
-    assert len(json.loads((tmp_path / "quick/table1.json").read_text())["results"]) == 4
+    study = Study(Command("", [*arguments, "--quick"]), "table1")
+    [(rows, columns)] = (each.shape for each in study.model("person").geometries)
+    assert rows > 2 * columns
 
 
 def test_tables2to4(run):
