@@ -35,17 +35,17 @@ class _Programs:
 
     def __init__(self) -> None:
         self.jitted: dict[Callable, Callable] = {}
-        self._count, self._other_maps, self._lock = 0, 0, threading.Lock()
+        self._count, self._other_maps, self._lock = 0, math.inf, threading.Lock()
 
     def make_room(self) -> None:
         """Counts a program that is about to be compiled."""
         with self._lock:
-            if self._count >= _MOST_PROGRAMS or self._maps() - self._other_maps > _MOST_MAPS:
+            # The fewest since the last release, at which some programs were still running.
+            self._other_maps = min(self._other_maps, maps := self._maps())
+            if self._count >= _MOST_PROGRAMS or maps - self._other_maps > _MOST_MAPS:
                 self.jitted.clear()
                 gc.collect()
-                self._count = 0
-            if not self._count:
-                self._other_maps = self._maps()
+                self._count, self._other_maps = 0, math.inf
             self._count += 1
 
     @staticmethod
