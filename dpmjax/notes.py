@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 _NAMED = 3
 
@@ -61,5 +62,9 @@ def say(*messages: object) -> None:
     try:
         print("".join(f"{each}\n" for each in messages), end="", file=sys.stderr, flush=True)
     except OSError:
-        # Python would fail again as it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        silence(sys.stderr)
+
+
+def silence(stream: TextIO) -> None:
+    """Discards what is written to a stream that failed, or Python would fail again on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

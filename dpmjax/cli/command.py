@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import signal
 import sys
 import textwrap
@@ -16,7 +15,7 @@ from absl import flags
 from dpmjax.cli.cache import compilation_cache
 from dpmjax.cli.outputs import Outputs
 from dpmjax.errors import InputError
-from dpmjax.notes import say
+from dpmjax.notes import say, silence
 
 
 class Unfinished(Exception):
@@ -111,9 +110,8 @@ def run(main: Callable[[Command], None], command: Command) -> int:
         return 128 + (interrupt.args or [signal.SIGINT])[0]
     except OSError as error:
         if not error.filename:
-            # It was standard output, and Python would fail again as it flushes on exit.
             with contextlib.suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                silence(sys.stdout)
         cause = f"{error.filename or 'standard output'}: {error.strerror or error}"
         complain(f"{cause}: {command.way_on}")
         return 141 if isinstance(error, BrokenPipeError) else 1

@@ -135,7 +135,8 @@ def other_split(origin: Origin, split: str) -> Dataset:
 
 def with_boxes(default: Dataset) -> Dataset:
     """Moves on from a default test split whose labels are withheld to the validation split."""
-    if default.labels or not default.origin or not (val := split_like(default, "val")):
+    withheld = names.named_split(default.split) == "test" and not default.labels
+    if not withheld or not default.origin or not (val := split_like(default, "val")):
         return default
     data = other_split(default.origin, val)
     return data.with_photos(

@@ -1,6 +1,7 @@
 """Learns a model's cascade thresholds, its probabilities and its default method from photos."""
 
 import dataclasses
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -150,6 +151,11 @@ def with_fastest_method[Family: Model](model: Family, data: Dataset, label: str)
     return dataclasses.replace(model, method=method)
 
 
+def curve_of(found: Iterable[tuple[Photo, Detections]], label: str) -> Curve:
+    """Judges the detections in some photos together."""
+    return Curve.of([match_in(photo, label, each) for photo, each in found])
+
+
 def working_threshold(curve: Curve) -> float:
     """Returns the middle of the thresholds whose F1 is near the best, which is steadier."""
     f1 = 2 * curve.precision * curve.recall / np.maximum(curve.precision + curve.recall, 1e-9)
@@ -160,8 +166,7 @@ def working_threshold(curve: Curve) -> float:
 
 def _average_precision(model: Model, data: Dataset, label: str, method: str) -> float:
     [found] = detect_in_photos(Detector(model, method=method), data).detections
-    pairs = zip(data.photos, found, strict=True)
-    return Curve.of([match_in(photo, label, each) for photo, each in pairs]).ap
+    return curve_of(zip(data.photos, found, strict=True), label).ap
 
 
 def _stage_thresholds(found: list[Detections], component: int) -> np.ndarray:

@@ -9,7 +9,6 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.settings import sizes_sought
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
-from dpmjax.evaluation.report import match_in
 from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
@@ -157,10 +156,8 @@ class Run:
             source = self._held_out_are
         else:
             found = self._cross_validated(photos, rows)
-            model, source = (
-                self._with_threshold(model, found),
-                f"of {photos.title}, by cross-validation",
-            )
+            model = self._with_threshold(model, found)
+            source = f"of {photos.title}, by cross-validation"
 
         measured, curve = photos.with_photos(found), None
         measured_on = f"{counted('# photo[/s]', len(measured))} {source}"
@@ -191,7 +188,7 @@ class Run:
     def _with_threshold(self, model: Model, found: dict[Photo, Detections]) -> Model:
         label, threshold = self.trainer.label, self.trainer.config.threshold
         if threshold is None and Dataset(tuple(found)).count(label):
-            curve = Curve.of([match_in(photo, label, each) for photo, each in found.items()])
+            curve = calibration.curve_of(found.items(), label)
             threshold = calibration.working_threshold(curve) if curve.ap >= _USELESS_AP else None
         return model if threshold is None else dataclasses.replace(model, threshold=threshold)
 

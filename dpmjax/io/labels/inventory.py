@@ -129,7 +129,7 @@ class Inventory:
 
     def _pool(self, *places: Path) -> Pool:
         if places not in self._pools:
-            found = (self.photos_in(each) if each.is_dir() else [each] for each in places)
+            found = (self.files_in(each) if each.is_dir() else [each] for each in places)
             photos = (photo for each in found for photo in each if is_photo(photo))
             self._pools[places] = Pool(photos, places, self.root, named=bool(self.images))
         return self._pools[places]
