@@ -20,7 +20,7 @@ class _Link:
     """A connection that carries whole messages."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket, self._stream = connection, connection.makefile("rb")
+        self.socket = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         # A host that loses power closes nothing, and one that is busy may be silent for hours.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
@@ -37,13 +37,15 @@ class _Link:
         return self._read(length)
 
     def close(self) -> None:
-        self._stream.close()
         self.socket.close()
 
     def _read(self, length: int) -> bytes:
-        if len(content := self._stream.read(length)) < length:
-            raise ConnectionError("the connection was closed")
-        return content
+        content = bytearray()
+        while len(content) < length:
+            if not (more := self.socket.recv(min(length - len(content), 2**20))):
+                raise ConnectionError("the connection was closed")
+            content += more
+        return bytes(content)
 
 
 class Meeting:

@@ -106,6 +106,8 @@ def run(main: Callable[[Command], None], command: Command) -> int:
         complain(f"out of memory: {command.way_on}")
         return 1
     except KeyboardInterrupt as interrupt:
+        # The signal may have left any object half made, and its finaliser would print a traceback.
+        sys.unraisablehook = lambda _: None
         complain(f"stopped: {command.way_on}")
         return 128 + (interrupt.args or [signal.SIGINT])[0]
     except OSError as error:
