@@ -25,8 +25,8 @@ from absl import app, flags
 from PIL import Image
 
 import dpmjax
+from dpmjax._runtime.threads import thread_count
 from dpmjax.experiments.bounds.study import calibrated_once, models_at
-from dpmjax.parallel import thread_count
 
 SECTIONS = ("person", "joined", "car", "sizes", "commands", "throughput", "training")
 SIZES = [(320, 240), (640, 480), (1920, 1080), (4000, 3000)]

@@ -3,6 +3,7 @@
 # Importing optax and matplotlib takes longer than searching a photo.
 __lazy_modules__ = ["dpmjax.learning.calibration", "dpmjax.learning.pipeline", "dpmjax.plots.model"]
 
+from dpmjax._runtime.hosts import join_hosts
 from dpmjax.detection.boxes import clip_boxes, suppress
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector, detect, detect_in_pyramid, detect_many
@@ -10,7 +11,6 @@ from dpmjax.errors import InputError
 from dpmjax.evaluation.report import Report, evaluate
 from dpmjax.features.hog import hog
 from dpmjax.features.pyramid import Pyramid, hog_pyramid, pyramid_from_levels
-from dpmjax.hosts import join_hosts
 from dpmjax.io.dataset import Dataset, Labelled, Photo
 from dpmjax.io.images import read_image, sample_image
 from dpmjax.io.layouts import load_dataset

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import dpmjax
+from dpmjax._runtime.program_cache import keep_programs_in
 from dpmjax.cli.main import main
-from dpmjax.program_cache import keep_programs_in
 from tests import synthetic
 
 hypothesis.settings.register_profile(

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import dpmjax
-from dpmjax import compilation
-from dpmjax.compilation import compiled
+from dpmjax._runtime import compilation
+from dpmjax._runtime.compilation import compiled
+from dpmjax._runtime.program_cache import keep_programs_in
+from dpmjax._runtime.threads import Budget, thread_count
 from dpmjax.detection import scan
 from dpmjax.features.plan import plan_pyramid
 from dpmjax.features.pyramid import build_pyramid, pack_photo
 from dpmjax.models.star import Stages
-from dpmjax.parallel import Budget, thread_count
-from dpmjax.program_cache import keep_programs_in
 from dpmjax.search.stars.bank import Filters
 from tests.synthetic import noise, random_star
 
@@ -139,7 +139,7 @@ def test_pixels_to_suppressed_boxes_lower_for_accelerators(person, platform):
 
 
 def test_a_kept_program_is_not_traced_again_unless_damaged_or_different(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpmjax.program_cache._folder", None)
+    monkeypatch.setattr("dpmjax._runtime.program_cache._folder", None)
     keep_programs_in(tmp_path)
     traces = []
 

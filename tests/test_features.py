@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpmjax
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 from dpmjax.features.hog import MIRRORED_CHANNELS, OUTSIDE_CELL
 from dpmjax.features.plan import plan_pyramid, reference_levels
 from dpmjax.features.pyramid import Buffers, buffer_shapes, build_pyramid, fill_buffers, pack_photo

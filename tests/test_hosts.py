@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import dpmjax
 from dpmjax import InputError
-from dpmjax.meeting import Meeting
-from dpmjax.packing import pack, unpack
+from dpmjax._runtime.meeting import Meeting
+from dpmjax._runtime.packing import pack, unpack
 from tests.test_cli import SMALL
 
 

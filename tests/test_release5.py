@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dpmjax
 from dpmjax import InputError
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 
 PHOTOS = ["000034", "000061", "000084"]
 exact = compiled(dpmjax.search_star_exact)

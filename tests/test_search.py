@@ -7,7 +7,7 @@ import pytest
 
 import dpmjax
 from dpmjax import Geometry, plan_roots
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 from dpmjax.features.hog import MIRRORED_CHANNELS
 from dpmjax.features.plan import plan_pyramid
 from dpmjax.features.pyramid import build_pyramid, pack_photo

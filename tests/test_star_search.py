@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpmjax
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 from dpmjax.models.star import Stages
 from dpmjax.scoring.springs import Springs
 from dpmjax.search.stars import trees

@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 
+from dpmjax._runtime.packing import pack, unpack
+from dpmjax._runtime.program_cache import keep_programs_in, source_digest
 from dpmjax.detection.detector import Detector
 from dpmjax.detection.files import Journal
 from dpmjax.errors import InputError
 from dpmjax.io.files import write_file
-from dpmjax.packing import pack, unpack
-from dpmjax.program_cache import keep_programs_in, source_digest
 
 MAX_CACHE_BYTES = 512 * 2**20
 _FAILURE = r"Error (reading|writing) persistent compilation cache entry for '([\w-]+)'"

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
+from dpmjax._runtime.threads import in_parallel, progress
 from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command
 from dpmjax.cli.drawn_copies import DrawnCopies
@@ -20,7 +21,6 @@ from dpmjax.io.layouts import describe_dataset, other_split, photos_at
 from dpmjax.io.provenance import fingerprint
 from dpmjax.learning.survey import readable
 from dpmjax.notes import Note, counted, note, say
-from dpmjax.parallel import in_parallel, progress
 from dpmjax.plots.detections import draw_labels
 
 

@@ -5,10 +5,10 @@ from typing import cast
 
 from absl import flags
 
+from dpmjax._runtime.hosts import JOINING_SECONDS, join_hosts
 from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
-from dpmjax.hosts import JOINING_SECONDS, join_hosts
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import FORMATS, load_dataset
 from dpmjax.models.families import ALL_METHODS

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dpmjax.packing import packable
+from dpmjax._runtime.packing import packable
 
 _COUNTS = ("work", "lookups", "pca_products")
 

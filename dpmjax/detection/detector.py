@@ -15,6 +15,7 @@ import chex
 import jax
 import numpy as np
 
+from dpmjax._runtime.hosts import on_all_hosts, require_same
 from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.hierarchy_search import HierarchySearch
 from dpmjax.detection.layout import lay_out
@@ -26,7 +27,6 @@ from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS
 from dpmjax.features.plan import Plan, has_finer
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts, require_same
 from dpmjax.io.files import file_digest
 from dpmjax.io.images import ImageLike, as_rgb
 from dpmjax.io.model_file import ModelLike, as_model, model_digest

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpmjax._runtime.hosts import on_all_hosts, require_same
+from dpmjax._runtime.packing import packable
+from dpmjax._runtime.threads import progress
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector, in_batches
 from dpmjax.errors import InputError
-from dpmjax.hosts import on_all_hosts, require_same
 from dpmjax.io.dataset import Photo
 from dpmjax.io.files import naming
 from dpmjax.io.provenance import fingerprint
-from dpmjax.packing import packable
-from dpmjax.parallel import progress
 
 
 @packable

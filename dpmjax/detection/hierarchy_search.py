@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
+from dpmjax._runtime.threads import OnEachDevice
 from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.layout import Target, level_of_height
 from dpmjax.detection.model_search import ModelSearch, Piece, Wanted, quantisation
@@ -18,7 +19,6 @@ from dpmjax.features.plan import Levels, Plan
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.model_file import codebook_of
 from dpmjax.models.hierarchy import Geometry, Hierarchy
-from dpmjax.parallel import OnEachDevice
 from dpmjax.scoring.bounds import lookup_table
 from dpmjax.scoring.extents import object_boxes, part_boxes
 from dpmjax.scoring.tiles import Tiles

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 from dpmjax.detection.boxes import Overlap, suppress_sorted
 
 _suppress_sorted = compiled(suppress_sorted, static_argnames="overlap")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dpmjax.compilation import compiled
+from dpmjax._runtime.compilation import compiled
 from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.hits import Hits

@@ -15,11 +15,11 @@ from typing import Literal
 import jax
 import numpy as np
 
-from dpmjax.compilation import compiled, on_cpu
+from dpmjax._runtime.compilation import compiled, on_cpu
+from dpmjax._runtime.threads import Budget, in_parallel, thread_count
 from dpmjax.detection import spares
 from dpmjax.features.plan import Plan, plan_pyramid
 from dpmjax.features.pyramid import Buffers, Pyramid, buffer_shapes, fill_buffers, pack_photo
-from dpmjax.parallel import Budget, in_parallel, thread_count
 
 Split = Literal["chains", "packed", "whole"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from dpmjax.parallel import current_device
+from dpmjax._runtime.threads import current_device
 
 _KEPT_BYTES = 256 * 2**20
 _spares: collections.deque[tuple[Hashable, Any]] = collections.deque()

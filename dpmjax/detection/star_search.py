@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax._runtime.compilation import Bundle, compiled
+from dpmjax._runtime.threads import OnEachDevice
 from dpmjax.chunks import Array
-from dpmjax.compilation import Bundle, compiled
 from dpmjax.detection import spares
 from dpmjax.detection.hits import Hits, survivors
 from dpmjax.detection.layout import Target
@@ -23,7 +24,6 @@ from dpmjax.features.plan import CELL_SIZE, Levels, Plan, reference_levels
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.model_file import codebook_of
 from dpmjax.models.star import PART_SIDE, Star, StarGeometry
-from dpmjax.parallel import OnEachDevice
 from dpmjax.scoring import bounds
 from dpmjax.scoring.extents import star_boxes
 from dpmjax.search.stars import cascade, dtbb, exact

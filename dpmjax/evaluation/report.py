@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
+from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.boxes import area, clip_boxes
 from dpmjax.detection.detections import Detections, no_detections
 from dpmjax.detection.detector import Detector, Models
@@ -14,7 +15,6 @@ from dpmjax.detection.files import Journal, detect_in_files
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, Matches, match
-from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.images import read_header
 from dpmjax.io.labels.assembly import UNREADABLE

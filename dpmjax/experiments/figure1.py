@@ -9,8 +9,8 @@ import numpy as np
 from absl import flags
 from matplotlib.figure import Figure
 
+from dpmjax._runtime.compilation import compiled
 from dpmjax.cli.command import Command
-from dpmjax.compilation import compiled
 from dpmjax.detection.detector import detect
 from dpmjax.detection.hierarchy_search import HierarchySearch
 from dpmjax.detection.model_search import Piece

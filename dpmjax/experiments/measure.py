@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
+from dpmjax._runtime.threads import in_parallel, progress
 from dpmjax.detection.detector import Detector
 from dpmjax.detection.hierarchy_search import HierarchySearch
 from dpmjax.detection.model_search import Piece
@@ -18,7 +19,6 @@ from dpmjax.evaluation.report import evaluate
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.models.hierarchy import Hierarchy
-from dpmjax.parallel import in_parallel, progress
 
 _TIMED_PHOTOS = 12
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax._runtime.compilation import compiled
 from dpmjax.chunks import Array, interleaved_sum
-from dpmjax.compilation import compiled
 from dpmjax.errors import InputError
 
 CHANNELS = 32

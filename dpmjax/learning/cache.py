@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpmjax._runtime.packing import packable
 from dpmjax.learning.solver import Problem
 from dpmjax.learning.vectors import Example
-from dpmjax.packing import packable
 
 
 @packable

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
@@ -16,7 +17,6 @@ from dpmjax.evaluation.report import (
     match_in,
     whole_curve_detector,
 )
-from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import CALIBRATION_SPLITS, DataLike, as_dataset
 from dpmjax.io.model_file import ModelLike, as_model, model_digest

@@ -5,21 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax._runtime.compilation import compiled
+from dpmjax._runtime.hosts import on_all_hosts, require_same
+from dpmjax._runtime.threads import progress
 from dpmjax.chunks import ceil_div
-from dpmjax.compilation import compiled
 from dpmjax.detection.scan import plan_pieces, scan
 from dpmjax.errors import InputError
 from dpmjax.features.hog import CHANNELS, MIRRORED_CHANNELS, OUTSIDE_CELL
 from dpmjax.features.plan import reference_levels
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts, require_same
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import naming
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
 from dpmjax.io.provenance import contents
 from dpmjax.models.star import PCA_CHANNELS
 from dpmjax.notes import say
-from dpmjax.parallel import progress
 from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
 
 _MAX_PHOTOS = 300

@@ -8,8 +8,8 @@ term, a box is placed by what the others have in common.
 import jax
 import numpy as np
 
+from dpmjax._runtime.threads import in_parallel
 from dpmjax.learning.solver import Problem, solve
-from dpmjax.parallel import in_parallel
 
 
 def weights_without_each_fold(

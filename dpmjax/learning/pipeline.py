@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.settings import sizes_sought
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
-from dpmjax.hosts import require_same
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
 from dpmjax.io.provenance import contents, record_of

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from dpmjax._runtime.hosts import on_all_hosts
+from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.hits import Hits
 from dpmjax.detection.model_search import ModelSearch
 from dpmjax.evaluation.curves import MIN_OVERLAP
-from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.positives import search_box
-from dpmjax.parallel import progress
 from dpmjax.scoring.extents import regression_terms
 
 _MAX_PHOTOS = 600

@@ -19,8 +19,8 @@ import numpy as np
 import optax
 from jax import lax
 
+from dpmjax._runtime.compilation import compiled, on_cpu
 from dpmjax.chunks import Array, compact, for_each_chunk
-from dpmjax.compilation import compiled, on_cpu
 
 WIDTH_MULTIPLE = 16
 _STEP_SIZES = (2.0 ** np.array([1, 0, -0.7, -1.5, -3, -5, -8, -12])).astype(np.float32)

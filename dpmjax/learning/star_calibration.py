@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dpmjax._runtime.hosts import on_all_hosts
+from dpmjax._runtime.packing import packable
+from dpmjax._runtime.threads import OnEachDevice, progress
 from dpmjax.detection.hits import Hits
 from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
@@ -17,14 +20,11 @@ from dpmjax.detection.star_search import StarSearch, project_pyramid, rescored
 from dpmjax.errors import InputError
 from dpmjax.features.hog import mirror_cells
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.star import Stages, Star, StarCascade, StarComponent
-from dpmjax.packing import packable
-from dpmjax.parallel import OnEachDevice, progress
 from dpmjax.search.stars.bank import Bank
 from dpmjax.search.stars.records import Placements
 

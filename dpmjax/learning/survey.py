@@ -4,15 +4,15 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from dpmjax._runtime.hosts import on_all_hosts
+from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import area, clip_boxes
 from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
-from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.labels.assembly import UNREADABLE
 from dpmjax.models.families import Model
 from dpmjax.notes import counted, note
-from dpmjax.parallel import progress
 
 
 class Survey(NamedTuple):

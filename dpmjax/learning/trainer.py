@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from dpmjax._runtime.hosts import on_all_hosts
+from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.detector import search_for
 from dpmjax.detection.hits import Hits
@@ -23,7 +25,6 @@ from dpmjax.errors import InputError
 from dpmjax.evaluation.report import lacks_background
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.hosts import on_all_hosts
 from dpmjax.io.dataset import Dataset, Photo, class_name
 from dpmjax.io.files import naming
 from dpmjax.learning import initialise, negatives, positives
@@ -39,7 +40,6 @@ from dpmjax.learning.star_parts import with_parts
 from dpmjax.learning.vectors import Example, HierarchyLayout, Layout, StarLayout
 from dpmjax.models.families import Model
 from dpmjax.models.star import Star, StarGeometry
-from dpmjax.parallel import progress
 
 _SMOOTHING = 0.05
 _CONVERGED_GROWTH = 1.05

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpmjax._runtime.compilation import compiled
+from dpmjax._runtime.packing import packable
 from dpmjax.chunks import Array, ceil_div
-from dpmjax.compilation import compiled
 from dpmjax.detection.hits import Hits
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.learning.solver import WIDTH_MULTIPLE
 from dpmjax.models.families import AnyGeometry, Model
 from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
 from dpmjax.models.star import MIN_SPRING, Star, StarComponent, StarGeometry
-from dpmjax.packing import packable
 from dpmjax.scoring.placement import placement_features
 
 # A larger feature gives its weight a weaker regulariser. The bias should hardly have one.

@@ -10,8 +10,8 @@ from typing import Any
 
 import filelock
 
+from dpmjax._runtime.hosts import gathered, require_same
 from dpmjax.errors import InputError
-from dpmjax.hosts import gathered, require_same
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import load_model, model_digest, save_model

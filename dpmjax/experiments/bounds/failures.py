@@ -11,12 +11,12 @@ import itertools
 import numpy as np
 from PIL import Image
 
+from dpmjax._runtime.threads import in_parallel, progress
 from dpmjax.cli.command import Command
 from dpmjax.experiments.bounds.intervals import part_intervals
 from dpmjax.experiments.bounds.study import BoundsStudy
 from dpmjax.experiments.study import launch
 from dpmjax.io.dataset import Photo
-from dpmjax.parallel import in_parallel, progress
 
 _CHANCES = (0.01, 0.05, 0.5)
 _ROUNDING = 1e-5

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpmjax._runtime.compilation import compiled
 from dpmjax.chunks import Array
-from dpmjax.compilation import compiled
 from dpmjax.features.hog import hog
 from dpmjax.io.model_file import codebook_of
 from dpmjax.models.star import Star

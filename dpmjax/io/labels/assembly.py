@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from dpmjax._runtime.threads import progress
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED, Dataset, Labelled, Photo, class_name
 from dpmjax.io.images import Header, read_header
@@ -14,7 +15,6 @@ from dpmjax.io.labels.frames import onto_photos
 from dpmjax.io.labels.inventory import Inventory
 from dpmjax.io.labels.pairing import Match, Pool, best_claims
 from dpmjax.notes import Notes
-from dpmjax.parallel import progress
 
 UNREADABLE = "# photo[/s] cannot be used, and [is/are] left out"
 _BACKGROUND = "# photo[/s] [has/have] no label file, and count[s/] as background"

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from dpmjax._runtime.threads import progress
 from dpmjax.io.files import naming
 from dpmjax.io.labels import names
 from dpmjax.io.labels.entries import Entry, Reading, Split, Splits
 from dpmjax.io.labels.inventory import Inventory
-from dpmjax.parallel import progress
 
 WHOLE = "all"
 

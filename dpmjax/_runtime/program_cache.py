@@ -82,5 +82,5 @@ def _stored(path: Path, trace: Callable[[], tuple]) -> tuple:
 @functools.cache
 def source_digest() -> str:
     """Identifies this version of the package by its source."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

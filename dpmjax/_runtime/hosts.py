@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from dpmjax._runtime.meeting import Meeting
+from dpmjax._runtime.packing import pack, unpack
+from dpmjax._runtime.program_cache import source_digest
+from dpmjax._runtime.threads import in_parallel
 from dpmjax.errors import InputError
-from dpmjax.meeting import Meeting
-from dpmjax.packing import pack, unpack
-from dpmjax.parallel import in_parallel
-from dpmjax.program_cache import source_digest
 
 JOINING_SECONDS = 300
 _ITEMS_PER_HOST = 16

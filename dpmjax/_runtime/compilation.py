@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from dpmjax.program_cache import traced_once
+from dpmjax._runtime.devices import on_cpu
+from dpmjax._runtime.program_cache import traced_once
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -54,11 +55,6 @@ class _Programs:
 
 
 _programs = _Programs()
-
-
-def on_cpu() -> bool:
-    """Tells whether programs run on the host's cores rather than on an accelerator."""
-    return jax.default_backend() == "cpu"
 
 
 def compiled[**Arguments, Result](

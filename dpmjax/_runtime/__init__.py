@@ -1,0 +1,1 @@
+"""Compiling, threads, devices and hosts."""
