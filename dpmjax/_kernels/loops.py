@@ -82,7 +82,7 @@ def scratch(shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
 def tabulate[Rows](
     function: Callable[[jax.Array], Rows], count: Array, capacity: int, cpu: int, blank: Rows
 ) -> Rows:
-    """Returns `function(numbers [n])` for the first `count` jobs, as arrays [capacity or more, ...].
+    """Returns `function(numbers [n])` of the first `count` jobs, in at least `capacity` rows.
 
     `blank` gives the shape and dtype of one job's row. Rows past `count` hold anything.
     """

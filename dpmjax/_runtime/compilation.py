@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import gc
+import inspect
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from dpmjax._runtime.devices import on_cpu
-from dpmjax._runtime.program_cache import traced_once
+from dpmjax._runtime import recycling
+from dpmjax._runtime.devices import dense, on_cpu
+from dpmjax._runtime.program_cache import Program, traced_once
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -35,19 +37,23 @@ class _Programs:
     """
 
     def __init__(self) -> None:
-        self.jitted: dict[Callable, Callable] = {}
-        self._count, self._other_maps, self._lock = 0, math.inf, threading.Lock()
+        self._held: dict[Hashable, Program] = {}
+        # Tracing holds the interpreter anyway. Programs compile side by side, when first called.
+        self._other_maps, self._lock = math.inf, threading.RLock()
 
-    def make_room(self) -> None:
-        """Counts a program that is about to be compiled."""
+    def get(self, key: Hashable, trace: Callable[[], Program]) -> Program:
+        """Returns the program of a key, which is traced only once."""
+        if known := self._held.get(key):
+            return known
         with self._lock:
-            # The fewest since the last release, at which some programs were still running.
-            self._other_maps = min(self._other_maps, maps := self._maps())
-            if self._count >= _MOST_PROGRAMS or maps - self._other_maps > _MOST_MAPS:
-                self.jitted.clear()
-                gc.collect()
-                self._count, self._other_maps = 0, math.inf
-            self._count += 1
+            if key not in self._held:
+                # The fewest since the last release, at which some programs were still running.
+                self._other_maps = min(self._other_maps, maps := self._maps())
+                if len(self._held) >= _MOST_PROGRAMS or maps - self._other_maps > _MOST_MAPS:
+                    self._held, self._other_maps = {}, math.inf
+                    gc.collect()
+                self._held[key] = trace()
+            return self._held[key]
 
     @staticmethod
     def _maps() -> int:
@@ -58,48 +64,58 @@ _programs = _Programs()
 
 
 def compiled[**Arguments, Result](
-    function: Callable[Arguments, Result], **options: Any
+    function: Callable[Arguments, Result], *, static_argnames: str | tuple[str, ...] = ()
 ) -> Callable[Arguments, Result]:
-    """Is `jax.jit` with the library's compiler options, which an outer `jit` ignores."""
-
-    def jit() -> Callable[Arguments, Result]:
-        # JAX keeps programs for as long as the function that it traced lives.
-        @functools.wraps(function)
-        def traced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            _programs.make_room()
-            return traced_once(function)(*args, **kwargs)
-
-        return jax.jit(traced, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
+    """Is `jax.jit` with the library's compiler options, its caches, and recycled memory."""
+    names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
+    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # Asking for the backend starts it, which an import must not do.
-        jitted = _programs.jitted.get(call) or _programs.jitted.setdefault(call, jit())
-        return jitted(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        static = {name: given.pop(name) for name in names if name in given}
+        arrays, structure = jax.tree.flatten(given)
+        if any(isinstance(each, jax.core.Tracer) for each in arrays):
+            return function(*args, **kwargs)
+        setting = structure, tuple(map(jax.typeof, arrays)), dense(), on_cpu()
+
+        def trace() -> Program:
+            program = traced_once(function, static, setting, arrays)
+            options = _CPU_OPTIONS if on_cpu() else None
+            return program._replace(
+                run=jax.jit(program.run, donate_argnums=0, compiler_options=options)
+            )
+
+        run, buffers, results = _programs.get((call, *static.items(), setting), trace)
+        outputs, spent = run(list(map(recycling.take, buffers)), *arrays)
+        recycling.give(*spent)
+        return results.unflatten(outputs)
 
     return call
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Bundle[Result]:
-    """A pytree of small integer arrays as one array, since a call pays for each argument."""
+class Bundle[Tree]:
+    """A pytree of small 32-bit arrays as one array, since a call pays for each argument."""
 
     values: np.ndarray
     structure: Any = dataclasses.field(metadata={"static": True})
-    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+    kinds: tuple[tuple[tuple[int, ...], str], ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(tree: Result) -> "Bundle[Result]":
+    def of(tree: Tree) -> "Bundle[Tree]":
         """Bundles arrays on the host."""
         arrays, structure = jax.tree.flatten(tree)
-        values = np.concatenate(arrays, axis=None, dtype=np.int32)
-        return Bundle(values, structure, tuple(array.shape for array in arrays))
+        values = np.concatenate([each.view(np.int32) for each in arrays], axis=None)
+        return Bundle(values, structure, tuple((each.shape, each.dtype.name) for each in arrays))
 
-    def opened(self) -> Result:
-        """Returns the pytree, on the host or inside a program."""
-        ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+    def opened(self) -> Tree:
+        """Returns the pytree inside a program."""
+        sizes = (math.prod(shape) for shape, _ in self.kinds)
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         arrays = [
-            self.values[a:b].reshape(shape) for (a, b), shape in zip(ends, self.shapes, strict=True)
+            self.values[a:b].view(dtype).reshape(shape)
+            for (a, b), (shape, dtype) in zip(ends, self.kinds, strict=True)
         ]
-        return jax.tree.unflatten(self.structure, arrays)
+        return jax.tree.unflatten(self.structure, jax.lax.optimization_barrier(arrays))

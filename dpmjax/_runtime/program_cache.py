@@ -11,11 +11,21 @@ import pickle
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from dpmjax._runtime.recycling import hoisted
+
 _folder: Path | None = None
+
+
+class Program(NamedTuple):
+    """What `hoisted` returns, and the structure of the results."""
+
+    run: Callable
+    buffers: list[jax.ShapeDtypeStruct]
+    results: Any
 
 
 def keep_programs_in(folder: Path | None) -> None:
@@ -24,41 +34,46 @@ def keep_programs_in(folder: Path | None) -> None:
     _folder = folder
 
 
-def traced_once(function: Callable) -> Callable:
-    """Wraps a function that is about to be jitted. Arguments that are not traced are static."""
+def traced_once(
+    function: Callable, static: dict[str, Any], setting: tuple, arrays: list
+) -> Program:
+    """Traces a function, whose other arguments are `arrays` in the structure `setting[0]`."""
+    structure, results = setting[0], []
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Only our own source is part of the key.
-        if _folder is None or not getattr(function, "__module__", "").startswith("dpmjax."):
-            return function(*args, **kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        signature = [jax.typeof(leaf) if i in traced else leaf for i, leaf in enumerate(leaves)]
-        name = function.__module__, function.__qualname__, function.__name__
-        setting = jax.__version__, jax.default_backend(), sorted(jax.config.values.items())
-        key = ascii((source_digest(), setting, name, structure, signature))
-        path = _folder / f"{hashlib.sha256(key.encode()).hexdigest()}.program"
-        arrays = [leaves[index] for index in traced]
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        outputs, tree = jax.tree.flatten(function(**structure.unflatten(arrays), **static))
+        results.append(tree)
+        return outputs
 
-        def trace() -> tuple[jax.export.Exported, Any]:
-            results = []
+    def named(run: Callable) -> Callable:
+        run.__name__ = function.__name__
+        return run
 
-            def flat(*arrays: jax.Array) -> list[jax.Array]:
-                given = dict(zip(traced, arrays, strict=True))
-                args, kwargs = jax.tree.unflatten(
-                    structure, (given.get(i, old) for i, old in enumerate(leaves))
-                )
-                outputs, tree = jax.tree.flatten(function(*args, **kwargs))
-                results.append(tree)
-                return outputs
+    # Only our own source is part of the key.
+    if _folder is None or not all(map(_is_ours, [function, *static.values(), *_types(structure)])):
+        run, buffers = hoisted(flat, *arrays)
+        return Program(named(run), buffers, results[0])
 
-            return jax.export.export(jax.jit(flat))(*arrays), results[0]
+    def trace() -> tuple[jax.export.Exported, Any]:
+        run, buffers = hoisted(flat, *arrays)
+        return jax.export.export(jax.jit(run))(buffers, *arrays), (len(buffers), results[0])
 
-        program, results = _stored(path, trace)
-        return results.unflatten(program.call(*arrays))
+    names = [getattr(each, "__qualname__", each) for each in (function, *static.values())]
+    versions = source_digest(), jax.__version__, jax.default_backend()
+    key = ascii((versions, sorted(jax.config.values.items()), function.__module__, names, setting))
+    path = _folder / f"{hashlib.sha256(key.encode()).hexdigest()}.program"
+    program, (count, tree) = _stored(path, trace)
+    buffers = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in program.in_avals[:count]]
+    return Program(named(lambda *arrays: program.call(*arrays)), buffers, tree)
 
-    return call
+
+def _is_ours(value: object) -> bool:
+    return getattr(value, "__module__", "builtins").partition(".")[0] in ("dpmjax", "builtins")
+
+
+def _types(structure: Any) -> list[type]:
+    own = structure.node_data() or ()
+    return [*own[:1], *(each for child in structure.children() for each in _types(child))]
 
 
 def _stored(path: Path, trace: Callable[[], tuple]) -> tuple:

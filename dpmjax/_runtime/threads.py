@@ -12,6 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import jax
 from tqdm.auto import tqdm
 
+from dpmjax._runtime.devices import chosen_kernels, local_devices, use_kernels
+
 _MAX_THREADS = 10
 _local = threading.local()
 
@@ -25,17 +27,15 @@ def in_parallel[Item, Result](
     another such map the cores are busy already, and this one runs in its caller's thread. So does
     a lone item, which can then spread its own work.
 
-    Each thread has one of the local devices, or the caller's `jax.default_device` if it set one.
-    A sharded batch would hold every device until the slowest photo's loops had ended.
+    Each thread has one of the caller's devices, and the caller's choice of kernels.
     """
     if hasattr(_local, "number") or (isinstance(items, Sized) and len(items) == 1):
         yield from map(function, items)
         return
-    chosen = jax.default_device.value
+    devices, kernels = local_devices(), chosen_kernels()
 
     def on_device(item: Item) -> Result:
-        devices = jax.local_devices()
-        with jax.default_device(chosen or devices[_local.number % len(devices)]):
+        with jax.default_device(devices[_local.number % len(devices)]), use_kernels(kernels):
             return function(item)
 
     pending: collections.deque[Future[Result]] = collections.deque()
@@ -48,46 +48,6 @@ def in_parallel[Item, Result](
             yield pending.popleft().result()
     finally:
         wait([future for future in pending if not future.cancel()])
-
-
-def current_device() -> jax.Device:
-    """Returns the device of this thread."""
-    return jax.default_device.value or jax.local_devices()[0]
-
-
-class OnEachDevice[Item]:
-    """A pytree that is copied once to each device that asks for it."""
-
-    def __init__(self, tree: Item) -> None:
-        self._tree = jax.device_get(tree)
-        self._copies: dict[jax.Device, Item] = {}
-
-    def here(self) -> Item:
-        """Returns the copy on this thread's device."""
-        if (device := current_device()) not in self._copies:
-            self._copies[device] = jax.device_put(self._tree)
-        return self._copies[device]
-
-
-class Budget:
-    """Makes threads wait until what they hold together is at most `share` for each thread."""
-
-    def __init__(self, share: int) -> None:
-        self._share, self._held, self._changed = share, 0, threading.Condition()
-
-    @contextlib.contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
-        """Holds an amount for a while. One that is over the whole budget is held alone."""
-        room = max(self._share * thread_count() - amount, 0)
-        with self._changed:
-            self._changed.wait_for(lambda: self._held <= room)
-            self._held += amount
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._held -= amount
-                self._changed.notify_all()
 
 
 def progress[Item](items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:

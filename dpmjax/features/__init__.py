@@ -1,1 +1,8 @@
-"""Pixels to HOG pyramids. Pure JAX, and the NumPy that plans it."""
+"""From pixels to a pyramid of cells."""
+
+from dpmjax.features.base import Features
+from dpmjax.features.colour import HogColour
+from dpmjax.features.hog import Hog
+from dpmjax.features.kinds import FEATURES
+
+__all__ = ["FEATURES", "Features", "Hog", "HogColour"]

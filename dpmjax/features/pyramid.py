@@ -1,98 +1,53 @@
-"""The HOG pyramid: every level in one flat buffer.
-
-A level is cut into vertical strips of equal width, and all strips are stacked into one tall
-ribbon. So levels of any shape are computed by the same loop, with little padding.
-"""
+"""The feature pyramid: every level in one flat buffer."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from functools import partial
-from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from dpmjax.chunks import Array, ceil_div, for_each_chunk, read_runs
-from dpmjax.features.hog import (
-    CHANNELS,
-    OUTSIDE_CELL,
-    cell_features,
-    gradient_votes,
-    voters,
-)
-from dpmjax.features.plan import (
-    BRICK,
-    CELL_SIZE,
-    STRIP_COLUMNS,
-    STRIP_HALO,
-    STRIP_ROWS_PER_CHUNK,
-    Levels,
-    Plan,
-    capacity,
-    plan_pyramid,
-    reference_levels,
-    row_stride,
-)
-from dpmjax.features.resample import resample, run_starts
+from dpmjax._kernels.arrays import Array, ceil_div, namespace, take
+from dpmjax._kernels.histograms import cell_count
+from dpmjax._kernels.loops import put, scratch
+from dpmjax._kernels.resample import image_in, pack_photo, resample
+from dpmjax._kernels.strips import STRIP_COLUMNS, Ribbon, fill_strips
+from dpmjax._kernels.tiles import Storage
+from dpmjax.features.base import Features
+from dpmjax.features.hog import HOG
+from dpmjax.features.kinds import as_features, assumed_features
+from dpmjax.features.plan import CELL_SIZE, Levels, Plan, Scales, check_size, plan_pyramid
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pyramid:
-    """HOG features at several scales.
+    """Cells at several scales.
 
     Cell (y, x) of a level covers the photo from (y, x) to (y + 1, x + 1) times its cell size.
-    The outermost cells, and all beyond them, read as `OUTSIDE_CELL`: padding takes no memory.
+    The outermost cells, and all beyond them, read as one outside cell: padding takes no memory.
 
     Attributes:
         cells: [capacity, channels]. The last is that outside cell.
         levels: The table of levels.
-        lanes: A factor on the chunk sizes of the searches that run on it.
+        features: What made the cells.
     """
 
     cells: Array
     levels: Levels
-    lanes: int = dataclasses.field(metadata={"static": True})
+    features: Features
 
-    def addresses(self, level: Array, corner: Array, shape: tuple[int, int]) -> Array:
-        """Returns the indices into `cells` [..., rows, columns] of windows of the given shape.
-
-        Args:
-            level: [...] entries of the table of levels, or a shape that broadcasts to it.
-            corner: [..., 2] each window's top left cell.
-            shape: The windows' rows and columns.
-        """
-        return self.joined(*self.address_terms(level, corner, shape))
-
-    def address_terms(
-        self, level: Array, corner: Array, shape: tuple[int, int]
-    ) -> tuple[Array, Array]:
-        """Returns `addresses` as a term for each row [..., rows] and column [..., columns]."""
-        # A pyramid on the host stays there, so that looking at its levels compiles nothing.
-        xp = self.cells.__array_namespace__()
-        stored = xp.asarray(self.levels.grid)[level] - 2
-        y, x = (corner[..., axis, None] - 1 + xp.arange(shape[axis]) for axis in (0, 1))
-        strip = xp.maximum(x, 0) // STRIP_COLUMNS
-        first_row = xp.asarray(self.levels.first_row)[level][..., None]
-        across = (first_row + strip * (stored[..., :1] + STRIP_HALO - 1)) * STRIP_COLUMNS + x
-        outside = len(self.cells) - 1
-        across = xp.where((x >= 0) & (x < stored[..., 1:]), across, outside)
-        down = xp.where((y >= 0) & (y < stored[..., :1]), y * STRIP_COLUMNS, outside)
-        return (down, across) if xp is np else lax.optimization_barrier((down, across))
-
-    def joined(self, down: Array, across: Array) -> Array:
-        """Makes `addresses` of their terms."""
-        return (down[..., :, None] + across[..., None, :]).clip(max=len(self.cells) - 1)
+    @property
+    def storage(self) -> Storage:
+        """Where each level's cells are."""
+        return _storage(self.levels, len(self.cells))
 
     @property
     def used_cells(self) -> jax.Array:
         """[] how many of `cells` hold levels. The rest, but for the last, are never read."""
-        rows, columns = jnp.maximum(jnp.asarray(self.levels.grid) - 2, 0).T
-        strip_rows = (rows + STRIP_HALO) * ceil_div(columns, STRIP_COLUMNS)
-        return jnp.max(self.levels.first_row + strip_rows) * STRIP_COLUMNS
+        return jnp.max(self.levels.first + self.storage.shape[:, 0].clip(0) * self.levels.stride)
 
     @property
     def scales(self) -> np.ndarray:
@@ -100,133 +55,113 @@ class Pyramid:
         sizes = np.asarray(self.levels.cell_size)
         return CELL_SIZE / sizes[sizes > 0]
 
+    def windows(self, level: Array, corner: Array, shape: tuple[int, ...]) -> Array:
+        """Returns cells [..., rows, columns, channels] from `corner` [..., 2] of `level` [...]."""
+        addresses = self.storage.addresses(level, corner, shape)
+        return namespace(addresses, self.cells).asarray(self.cells)[addresses]
+
+    def depth_levels(self, level: Array, depth: int) -> list[jax.Array]:
+        """Returns the entries of a root's level and of the finer ones, `depth` in all."""
+        levels = [jnp.asarray(level)]
+        for _ in range(1, depth):
+            levels.append(take(self.levels.finer, levels[-1]).clip(0))
+        return levels
+
     def level(self, entry: int, padding: tuple[int, int] = (0, 0)) -> np.ndarray:
-        """Copies a level [rows, columns, 32] to the host, padded as voc-release5's (pady, padx)."""
+        """Copies a level [rows, columns, channels] to the host, padded by some cells (y, x)."""
         host = jax.device_get(self)
-        rows, columns = host.levels.grid[entry] + 2 * np.array(padding)
-        return host.cells[host.addresses(np.array(entry), -np.array(padding), (rows, columns))]
+        shape = host.levels.grid[entry] + 2 * np.array(padding)
+        return np.asarray(host.windows(np.array(entry), -np.array(padding), tuple(shape)))
+
+
+def feature_pyramid(
+    image: Array,
+    features: Features | str = HOG,
+    *,
+    levels_per_octave: int = 10,
+    extra_octave: bool = False,
+) -> Pyramid:
+    """Computes voc-release5's levels of `image` [height, width, 3], RGB from 0 to 255.
+
+    The table of levels follows from the image's shape alone, so it stays concrete under `jit`.
+    """
+    chex.assert_shape(image, (None, None, 3))
+    features, scales = as_features(features), Scales(levels_per_octave, extra_octave)
+    check_size(shape := (image.shape[0], image.shape[1]))
+    plan = plan_pyramid(shape, scales.reference_levels(shape), scales, features)
+    built = jax.jit(build_pyramid)(features, pack_photo(image, math.prod(shape)), plan)
+    return dataclasses.replace(built, levels=plan.levels)
 
 
 def hog_pyramid(
     image: Array, *, levels_per_octave: int = 10, extra_octave: bool = False
 ) -> Pyramid:
-    """Computes voc-release5's pyramid of `image` [height, width, 3], RGB from 0 to 255.
-
-    The table of levels follows from the image's shape alone, so it stays concrete under `jit`.
-    """
-    chex.assert_shape(image, (None, None, 3))
-    shape = (image.shape[0], image.shape[1])
-    levels = reference_levels(shape, levels_per_octave, extra_octave)
-    plan = plan_pyramid(shape, levels, levels_per_octave, extra_octave=extra_octave)
-    cells = jax.jit(build_pyramid)(pack_photo(image, plan.bucket), plan).cells
-    return Pyramid(cells, plan.levels, plan.lanes)
+    """Is `feature_pyramid` with HOG."""
+    return feature_pyramid(image, levels_per_octave=levels_per_octave, extra_octave=extra_octave)
 
 
 def pyramid_from_levels(
     levels: Mapping[int, Array], *, levels_per_octave: int = 10, outside: Array | None = None
 ) -> Pyramid:
-    """Makes a pyramid of your own features. Differentiable in them.
+    """Makes a pyramid of cells that you already have. Differentiable in them.
 
     Args:
-        levels: Features [rows, columns, channels] by level number k, whose cells have
+        levels: Cells [rows, columns, channels] by level number k, whose cells have
             8 * 2^(k / levels_per_octave) pixels. Like `hog`'s, they start one cell into the image.
         levels_per_octave: How much the number grows as the cells double.
-        outside: [channels] the features of every cell beyond a level. By default HOG's if there
-            are 32 channels, and else zeros.
+        outside: [channels] every cell beyond a level. By default HOG's if there are 32 channels,
+            and else zeros.
     """
     numbers = sorted(levels)
-    if outside is None:
-        channels = levels[numbers[0]].shape[-1]
-        outside = OUTSIDE_CELL if channels == CHANNELS else np.zeros(channels, np.float32)
+    features = assumed_features(levels[numbers[0]].shape[-1])
+    outside = features.outside if outside is None else outside
     chex.assert_shape(list(levels.values()), (None, None, len(outside)))
-    xp = levels[numbers[0]].__array_namespace__()
-    ribbons = []
-    for number in numbers:
-        rows, columns, channels = levels[number].shape
-        padded = xp.pad(levels[number], [(0, STRIP_HALO), (0, -columns % STRIP_COLUMNS), (0, 0)])
-        strips = padded.reshape(rows + STRIP_HALO, -1, STRIP_COLUMNS, channels).swapaxes(0, 1)
-        ribbons.append(strips.reshape(-1, channels))
+    shapes = np.array([levels[number].shape[:2] for number in numbers], np.int32)
     finer = [number - levels_per_octave for number in numbers]
     table = Levels(
         number=np.array(numbers, np.int32),
-        grid=np.array([levels[number].shape[:2] for number in numbers], np.int32) + 2,
+        grid=shapes + 2,
         cell_size=np.array([CELL_SIZE * 2 ** (k / levels_per_octave) for k in numbers], np.float32),
         finer=np.array([numbers.index(k) if k in levels else -1 for k in finer], np.int32),
-        first_row=np.cumsum([0, *map(len, ribbons[:-1])], dtype=np.int32) // STRIP_COLUMNS,
+        first=np.cumsum([0, *shapes.prod(axis=1)[:-1]], dtype=np.int32),
+        stride=shapes[:, 1].copy(),
+        origin=np.zeros_like(shapes),
     )
-    return Pyramid(xp.concat([*ribbons, outside[None]]).astype(np.float32), table, 1)
+    rows = [*(levels[number].reshape(-1, len(outside)) for number in numbers), outside[None]]
+    return Pyramid(namespace(rows).concat(rows).astype(np.float32), table, features)
 
 
-def pack_photo(image: Array, bucket: int) -> Array:
-    """Flattens `image` [height, width, 3] into a bucket's buffer, each row colour by colour."""
-    xp = image.__array_namespace__()
-    spare = xp.zeros(capacity(bucket).photo - image.size, dtype=image.dtype)
-    return xp.concat([image.transpose(0, 2, 1).reshape(-1), spare])
+def resample_photo(photo: Array, plan: Plan) -> jax.Array:
+    """Returns the buffer of a plan's images, given its window of a photo from `pack_photo`."""
+    return resample(photo, plan.window[1] - plan.window[0], plan.images, plan.bricks)
 
 
-class Buffers(NamedTuple):
-    """The memory that building a pyramid fills: resampled pixels, and cells."""
-
-    pixels: jax.Array
-    cells: jax.Array
-
-
-def buffer_shapes(bucket: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Returns the shapes of a bucket's `Buffers`, which hold float32."""
-    sizes = capacity(bucket)
-    return (sizes.pixels // BRICK[1], BRICK[1]), (sizes.strip_rows * STRIP_COLUMNS + 1, CHANNELS)
-
-
-def build_pyramid(photo: Array, plan: Plan) -> Pyramid:
-    """Computes the levels of `plan` from a photo that `pack_photo` has packed."""
-    buffers = Buffers(*(jnp.zeros(shape, jnp.float32) for shape in buffer_shapes(plan.bucket)))
-    return Pyramid(fill_buffers(photo, plan, buffers).cells, plan.levels, plan.lanes)
+def build_pyramid(features: Features, photo: Array, plan: Plan) -> Pyramid:
+    """Computes the levels of a plan, given its window of a photo from `pack_photo`."""
+    pixels, channels = resample_photo(photo, plan), features.channels
+    rows = sum(each.capacity for each in plan.strips.values()) + 1
+    storage = _storage(plan.levels, rows * STRIP_COLUMNS)
+    cells = scratch((rows, STRIP_COLUMNS * channels))
+    cells = put(cells, jnp.tile(features.outside, (1, STRIP_COLUMNS)), rows - 1)
+    for offset, shape, cell_size, first in plan.wholes:
+        level = _whole_level(features, jnp.asarray(image_in(pixels, offset, shape)), cell_size)
+        cells = put(cells, level.reshape(-1, cells.shape[1]), first // STRIP_COLUMNS)
+    offsets, shapes = (take(table, plan.level_images) for table in plan.images[1::-1])
+    for cell_size, strips in plan.strips.items() if features.reach is not None else ():
+        levels = Ribbon(pixels, offsets, shapes, jnp.zeros_like(shapes), cell_size)
+        cells = fill_strips(cells, storage, strips, levels, features.halo, features.of_ribbon)
+    return Pyramid(cells.reshape(-1, channels), plan.levels, features)
 
 
-def fill_buffers(photo: Array, plan: Plan, buffers: Buffers) -> Buffers:
-    """Is `build_pyramid` for a caller that donates used buffers, to save allocating new ones."""
-    chex.assert_shape(photo, (capacity(plan.bucket).photo,))
-    pixels = resample(jnp.asarray(photo), plan, buffers.pixels)
-    cells = buffers.cells.at[-1].set(OUTSIDE_CELL)
-    for index, cell_size in enumerate(plan.cell_sizes):
-        start, stop = plan.strip_passes[index], plan.strip_passes[index + 1]
-        fill = partial(_fill_strips, pixels.reshape(-1), plan, cell_size)
-        cells = for_each_chunk(start, stop, STRIP_ROWS_PER_CHUNK * plan.lanes, fill, cells)
-    return Buffers(pixels, cells)
-
-
-def _fill_strips(
-    pixels: jax.Array, plan: Plan, cell_size: int, first: jax.Array, cells: jax.Array
-) -> jax.Array:
-    """Computes a chunk of the ribbon. Rows that straddle two strips are junk, and never read."""
-    jobs = STRIP_ROWS_PER_CHUNK * plan.lanes + STRIP_HALO
-    level, place, _ = plan.strips.locate(first + jnp.arange(jobs))
-    image = jnp.asarray(plan.level_images)[level]
-    shape = jnp.asarray(plan.images.shape)[image]
-    slot = place * np.array([1, STRIP_COLUMNS]) * cell_size
-    top, left = (slot - cell_size // 2).T
-    needed = (STRIP_COLUMNS + STRIP_HALO) * cell_size
-    # Columns past the last whole vector would go one by one, with a branch for every vote.
-    columns = needed + (spare := -needed % 8)
-
-    rows = jnp.clip(top[:, None] + jnp.arange(-1, cell_size + 1), 0, shape[:, :1] - 1)
-    origin = jnp.asarray(plan.images.offset)[image] + left - 1
-    starts = lax.optimization_barrier(run_starts(origin, row_stride(shape[:, 1]), rows))
-    votes = gradient_votes(lax.optimization_barrier(read_runs(pixels, starts, columns + 2)))
-    votes = lax.optimization_barrier(votes).reshape(-1)
-
-    # Slots past the last pixel that has a gradient repeat its vote.
-    y, row_votes = voters(slot[:, :1] + jnp.arange(cell_size), shape[:, :1], cell_size)
-    x, column_votes = voters(slot[:, 1:] + jnp.arange(columns), shape[:, 1:], cell_size)
-    row = y + (jnp.arange(jobs) * cell_size - top)[:, None]
-    starts = jnp.clip(row, 0, jobs * cell_size - 1) * columns
-    last = jnp.clip(x[:, -1:] - left[:, None], 0, columns - 1)
-    starts, edge, repeats, row_votes, column_votes = lax.optimization_barrier(
-        (starts, votes[starts + last], jnp.arange(columns) > last, row_votes, column_votes)
+def _whole_level(features: Features, image: jax.Array, cell_size: int) -> jax.Array:
+    """Returns the stored cells of an image, in rows of whole strips."""
+    y, x = (
+        np.arange(cell_count(n, cell_size) * cell_size).clip(max=n - 1) for n in image.shape[:2]
     )
-    votes = jnp.where(repeats[:, None], edge[..., None], read_runs(votes, starts, columns))
-    votes = jnp.where(row_votes[..., None] & column_votes[:, None], votes, 0)
+    cells = features.checked_cells(image[y][:, x], cell_size)[1:-1, 1:-1].astype(jnp.float32)
+    spare = ceil_div(cells.shape[1], STRIP_COLUMNS) * STRIP_COLUMNS - cells.shape[1]
+    return jnp.pad(cells, [(0, 0), (0, spare), (0, 0)])
 
-    features = cell_features(votes.reshape(-1, columns), cell_size, spare).reshape(-1, CHANNELS)
-    start = first * STRIP_COLUMNS
-    return lax.dynamic_update_slice_in_dim(cells, features, start, 0, allow_negative_indices=False)
+
+def _storage(levels: Levels, capacity: int) -> Storage:
+    return Storage(levels.first, levels.stride, levels.grid - 2, capacity - 1)

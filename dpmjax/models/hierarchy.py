@@ -7,14 +7,19 @@ children of part i are 4i + 1 to 4i + 4, clockwise from the top left.
 
 import dataclasses
 import functools
+import math
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from dpmjax.chunks import Array
+from dpmjax._kernels.arrays import Array
 from dpmjax.errors import enforce
-from dpmjax.features.hog import CHANNELS, mirror_cells
-from dpmjax.features.plan import CELL_SIZE
+from dpmjax.features.base import Features
+from dpmjax.features.hog import HOG
+from dpmjax.features.plan import CELL_SIZE, Scales
+from dpmjax.features.pyramid import Pyramid
 
 LINKS = ("lateral", "tree", "rigid")
 QUADRANTS = np.array([[0, 0], [0, 1], [1, 1], [1, 0]])
@@ -46,6 +51,9 @@ class Geometry:
     links: str = "lateral"
     overhang: tuple[int, int] = (0, 0)
 
+    FAMILY: ClassVar = "hierarchy"
+    USUAL_METHOD: ClassVar = "cf"
+
     def __post_init__(self) -> None:
         rows, columns = self.shape
         rules = {
@@ -63,14 +71,9 @@ class Geometry:
         enforce(rules, f"{self} breaks a rule:")
 
     @property
-    def parts(self) -> int:
+    def filter_count(self) -> int:
         """The number of filters, the root included."""
         return parts_at(self.depth - 1).stop
-
-    @property
-    def filter_count(self) -> int:
-        """The same, under the name that both families have."""
-        return self.parts
 
     @property
     def reach(self) -> int:
@@ -83,22 +86,71 @@ class Geometry:
         return self.shape[0] * CELL_SIZE * 2**self.depth // 4
 
     @functools.cached_property
-    def part_depths(self) -> np.ndarray:
+    def filter_depths(self) -> np.ndarray:
         """[parts] each part's depth, from 0 for the root."""
         return np.repeat(np.arange(self.depth), 4 ** np.arange(self.depth))
 
     @functools.cached_property
     def anchors(self) -> np.ndarray:
         """[parts, 2] where each part rests, in its own cells, from its parent's corner."""
-        return np.concatenate([[[0, 0]], np.tile(QUADRANTS * self.shape, (self.parts // 4, 1))])
+        return np.concatenate(
+            [[[0, 0]], np.tile(QUADRANTS * self.shape, (self.filter_count // 4, 1))]
+        )
 
     @functools.cached_property
     def rest_places(self) -> np.ndarray:
         """[parts, 2] where each part rests, in its own cells, from the root's corner."""
         places = self.anchors.copy()
-        for part in range(1, self.parts):
+        for part in range(1, self.filter_count):
             places[part] += 2 * places[(part - 1) // 4]
         return places
+
+    @property
+    def filter_shapes(self) -> np.ndarray:
+        """[filters, 2] each filter's rows and columns."""
+        return np.tile(self.shape, (self.filter_count, 1))
+
+    @property
+    def side_shares(self) -> np.ndarray:
+        """[filters, 4] how much each filter's x1, y1, x2 and y2 count in the object's.
+
+        Each side is the mean of the finest parts along it. Their hull would grow with every
+        outward move of a single part.
+        """
+        finest, (y, x) = self.filter_depths == self.depth - 1, self.rest_places.T
+        along = np.stack([x == 0, y == 0, x == x.max(), y == y.max()], axis=1) & finest[:, None]
+        return along / along.sum(axis=0)
+
+    def context(self, reach: int | None) -> float:
+        """Returns how many of its cells beyond a root can change what is found there."""
+        return self.reach + self.root_block
+
+    def last_level(self, photo_shape: tuple[int, int], scales: Scales) -> int:
+        """Returns the last level at which the root fits a photo."""
+        sides = zip(photo_shape, self.shape, self.overhang, strict=True)
+        cell = min(pixels / (max(cells - 2 * over, 3) - 0.5) for pixels, cells, over in sides)
+        return math.floor(round(scales.per_octave * math.log2(cell / CELL_SIZE), 6))
+
+    def zeros(self, channels: int) -> "Component":
+        """Returns a component whose weights are all zero."""
+        links = (self.filter_count - 1, 2)
+        shapes = (self.filter_count, *self.shape, channels), links, links, ()
+        filters, springs, laterals, bias = (np.zeros(shape, np.float32) for shape in shapes)
+        return Component(filters, springs, laterals, bias, self)
+
+    def features(self, pyramid: Pyramid, level: Array, places: Array, _: bool) -> "Component":
+        """Is `placement_features`."""
+        levels = jnp.stack(pyramid.depth_levels(level, self.depth))[self.filter_depths]
+        parents = np.arange(self.filter_count - 1) // 4
+        moves = jnp.asarray(places[1:] - 2 * places[parents] - self.anchors[1:], jnp.float32)
+        relative = moves - jnp.roll(moves.reshape(-1, 4, 2), -1, axis=1).reshape(-1, 2)
+        return Component(
+            filters=pyramid.windows(levels, places, self.shape),
+            springs=-(moves**2),
+            laterals=-(relative**2) if self.links == "lateral" else jnp.zeros_like(moves),
+            bias=jnp.ones((), jnp.float32),
+            geometry=self,
+        )
 
 
 def parts_at(depth: int) -> slice:
@@ -112,7 +164,7 @@ class Component:
     """One aspect of an object. A placement's score is linear in the four arrays.
 
     Attributes:
-        filters: [parts, rows, columns, channels]. HOG has 32 channels.
+        filters: [parts, rows, columns, channels].
         springs: [parts - 1, 2] the cost of (dy², dx²) from each child's anchor.
         laterals: [parts - 1, 2] the cost of (dy², dx²) relative to the next sibling clockwise.
         bias: [] added to every score.
@@ -125,19 +177,19 @@ class Component:
     bias: Array
     geometry: Geometry = dataclasses.field(metadata=_STATIC)
 
-    @classmethod
-    def zeros(cls, geometry: Geometry, channels: int = CHANNELS) -> "Component":
+    @staticmethod
+    def zeros(geometry: Geometry, channels: int = HOG.channels) -> "Component":
         """Returns a component whose weights are all zero."""
-        shape = (geometry.parts, *geometry.shape, channels)
-        links = (geometry.parts - 1, 2)
-        filters, springs, laterals, bias = (
-            np.zeros(s, np.float32) for s in (shape, links, links, ())
-        )
-        return cls(filters, springs, laterals, bias, geometry)
+        return geometry.zeros(channels)
 
-    def mirrored(self) -> "Component":
+    @staticmethod
+    def rules(model: Any) -> dict[str, bool]:
+        """Returns what a model of this family must have, and whether it has."""
+        return {"no extra octave": not model.extra_octave}
+
+    def mirrored(self, features: Features = HOG) -> "Component":
         """Returns the component that scores a mirrored image as this one scores the original."""
-        twins = np.zeros(self.geometry.parts, int)
+        twins = np.zeros(self.geometry.filter_count, int)
         twin_links = twins.copy()
         for part in range(1, len(twins)):
             parent, quadrant = divmod(part - 1, 4)
@@ -145,96 +197,7 @@ class Component:
             twin_links[part] = 4 * twins[parent] + 1 + -quadrant % 4
         return dataclasses.replace(
             self,
-            filters=mirror_cells(self.filters[twins]),
+            filters=features.mirrored(self.filters[twins]),
             springs=self.springs[twins[1:] - 1],
             laterals=self.laterals[twin_links[1:] - 1],
         )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cascade:
-    """Thresholds that prune a hypothesis after each depth but the last.
-
-    Attributes:
-        finals: [steps] detection thresholds, ascending.
-        stages: [steps, components, depth - 1] the partial scores needed to reach each of them.
-    """
-
-    finals: Array
-    stages: Array
-
-    def at(self, threshold: float) -> np.ndarray:
-        """Returns the stage thresholds [components, depth - 1] that are safe at `threshold`."""
-        step = np.searchsorted(self.finals, np.float32(threshold), side="right") - 1
-        stages = np.asarray(self.stages)
-        return stages[step] if step >= 0 else np.full_like(stages[0], -np.inf)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Hierarchy:
-    """A detector: a mixture of components, and the defaults for running it.
-
-    Attributes:
-        components: One for each aspect ratio. All have the same depth.
-        cascade: The thresholds of `cf-cascade`, once calibrated.
-        label: The name of the class.
-        mirror: Whether each component is also tried mirrored.
-        method: The default search.
-        threshold: The default score that a detection must exceed.
-        min_size: The default height in pixels of the smallest object sought. None stands for the
-            smallest that needs no enlarged image.
-        levels_per_octave: The default density of the pyramid.
-        regression: [views, 4, 2 * parts + 1] predicts x1, y1, x2 and y2 from the filters' places.
-        codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
-        logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
-        voting: Suppressed boxes that score up to this much less than a detection help to place it.
-        trained_on: Digests of the photos that it learned from, by which `evaluate` knows them.
-        calibrated_on: The same for those that gave it its probabilities and defaults.
-    """
-
-    components: tuple[Component, ...]
-    cascade: Cascade | None = None
-    label: str = dataclasses.field(default="object", metadata=_STATIC)
-    mirror: bool = dataclasses.field(default=False, metadata=_STATIC)
-    method: str = dataclasses.field(default="cf", metadata=_STATIC)
-    threshold: float = dataclasses.field(default=-0.5, metadata=_STATIC)
-    min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
-    levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
-    regression: Array | None = None
-    codebook: Array | None = None
-    logistic: Array | None = None
-    voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
-    trained_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
-    calibrated_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
-
-    METHODS = ("exact", "cf", "cf-cascade", "cf-exact", "cf-bounds")
-    CALIBRATED_METHODS = ("cf-cascade",)
-
-    @property
-    def geometries(self) -> tuple[Geometry, ...]:
-        """The structure of each component."""
-        return tuple(each.geometry for each in self.components)
-
-    @property
-    def views(self) -> tuple[Component, ...]:
-        """All that is searched for: each component, and after it any mirror image of it."""
-        if not self.mirror:
-            return self.components
-        return tuple(view for each in self.components for view in (each, each.mirrored()))
-
-    @property
-    def view_components(self) -> np.ndarray:
-        """[views] the number of the component that each view shows."""
-        return np.arange(len(self.components)).repeat(1 + self.mirror)
-
-    @property
-    def channels(self) -> int:
-        """The number of features in a cell."""
-        return self.components[0].filters.shape[-1]
-
-    @property
-    def native_heights(self) -> list[int]:
-        """Each component's least height in pixels that needs no enlarged image."""
-        return [each.native_height for each in self.geometries]

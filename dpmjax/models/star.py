@@ -6,22 +6,26 @@ anchor and pays a quadratic cost to move. Pairs of coordinates are (y, x) throug
 
 import dataclasses
 import math
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from dpmjax.chunks import Array
+from dpmjax._kernels.arrays import Array
+from dpmjax._kernels.toom_cook import FILTER_SIDE
 from dpmjax.errors import enforce
-from dpmjax.features.hog import CHANNELS, mirror_cells
-from dpmjax.features.plan import CELL_SIZE
+from dpmjax.features.base import Features
+from dpmjax.features.hog import HOG
+from dpmjax.features.plan import CELL_SIZE, Scales
+from dpmjax.features.pyramid import Pyramid
 
-PART_SIDE = 6
+PART_SIDE = FILTER_SIDE
 MAX_ROOT_SIDE = 36
 MAX_PARTS = 16
 MAX_COMPONENTS = 32
 MAX_REACH = 64
 MIN_SPRING = 1e-6
-PCA_CHANNELS = 6
 
 _STATIC = {"static": True}
 
@@ -38,6 +42,10 @@ class StarGeometry:
     shape: tuple[int, int]
     anchors: tuple[tuple[int, int], ...]
 
+    FAMILY: ClassVar = "star"
+    USUAL_METHOD: ClassVar = "exact"
+    depth: ClassVar = 2
+
     def __post_init__(self) -> None:
         rules = {
             f"a root has 1 to {MAX_ROOT_SIDE} cells a side": all(
@@ -53,11 +61,6 @@ class StarGeometry:
         enforce(rules, f"{self} breaks a rule:")
 
     @property
-    def depth(self) -> int:
-        """The number of resolutions."""
-        return 2
-
-    @property
     def filter_count(self) -> int:
         """The number of filters, the root included."""
         return 1 + len(self.anchors)
@@ -66,6 +69,57 @@ class StarGeometry:
     def native_height(self) -> int:
         """The height in pixels of the smallest object, with no enlargement or extra octave."""
         return CELL_SIZE * self.shape[0]
+
+    @property
+    def filter_depths(self) -> np.ndarray:
+        """[filters] 0 for the root, and 1 for each part."""
+        return np.arange(self.filter_count).clip(max=1)
+
+    @property
+    def filter_shapes(self) -> np.ndarray:
+        """[filters, 2] each filter's rows and columns."""
+        return np.array([self.shape, *[(PART_SIDE, PART_SIDE)] * len(self.anchors)])
+
+    @property
+    def side_shares(self) -> np.ndarray:
+        """[filters, 4] how much each filter's sides count in the object's, which is the root."""
+        return np.eye(self.filter_count, 1).repeat(4, axis=1)
+
+    def context(self, reach: int | None) -> float:
+        """Returns how many of its cells beyond a root can change what is found there."""
+        anchors = np.array(self.anchors)
+        over = max(0, -anchors.min(), np.max(anchors + PART_SIDE - 2 * np.array(self.shape)))
+        return math.inf if reach is None else (over + reach) / 2
+
+    def last_level(self, photo_shape: tuple[int, int], scales: Scales) -> int:
+        """Returns the last level of voc-release5's pyramid."""
+        return scales.reference_levels(photo_shape).stop - 1
+
+    def zeros(self, channels: int) -> "StarComponent":
+        """Returns a component whose weights are all zero."""
+        parts = len(self.anchors)
+        shapes = (*self.shape, channels), (parts, PART_SIDE, PART_SIDE, channels), (parts, 2)
+        root, filters, springs, slopes, biases = (
+            np.zeros(shape, np.float32) for shape in (*shapes, (parts, 2), (2,))
+        )
+        return StarComponent(root, filters, springs, slopes, biases, self)
+
+    def features(
+        self, pyramid: Pyramid, level: Array, places: Array, extra_octave: bool
+    ) -> "StarComponent":
+        """Is `placement_features`."""
+        level, finer = pyramid.depth_levels(level, self.depth)
+        moves = jnp.asarray(places[1:] - 2 * places[0] - np.array(self.anchors), jnp.float32)
+        # The finest octave of roots is the last whose parts lie under level 0, or their roots do.
+        finest = pyramid.levels.number[level if extra_octave else finer] < 0
+        return StarComponent(
+            root=pyramid.windows(level, places[0], self.shape),
+            filters=pyramid.windows(finer, places[1:], (PART_SIDE, PART_SIDE)),
+            springs=-(moves**2),
+            slopes=-moves,
+            biases=jnp.array([finest, ~finest], jnp.float32),
+            geometry=self,
+        )
 
     def mirrored(self) -> "StarGeometry":
         """Returns the structure flipped left to right. The parts keep their numbers."""
@@ -81,7 +135,7 @@ class StarComponent:
     A part that moves by d from its anchor pays the sum over both axes of spring * d² + slope * d.
 
     Attributes:
-        root: [rows, columns, channels]. HOG has 32 channels.
+        root: [rows, columns, channels].
         filters: [parts, 6, 6, channels].
         springs: [parts, 2], positive.
         slopes: [parts, 2].
@@ -97,154 +151,29 @@ class StarComponent:
     biases: Array
     geometry: StarGeometry = dataclasses.field(metadata=_STATIC)
 
-    @classmethod
-    def zeros(cls, geometry: StarGeometry, channels: int = CHANNELS) -> "StarComponent":
-        """Returns a component whose weights are all zero."""
-        parts = len(geometry.anchors)
-        shapes = (*geometry.shape, channels), (parts, PART_SIDE, PART_SIDE, channels), (parts, 2)
-        root, filters, springs, slopes, biases = (
-            np.zeros(shape, np.float32) for shape in (*shapes, (parts, 2), (2,))
-        )
-        return cls(root, filters, springs, slopes, biases, geometry)
+    @staticmethod
+    def rules(model: Any) -> dict[str, bool]:
+        """Returns what a model of this family must have, and whether it has."""
+        springs = [each.springs for each in model.components]
+        return {
+            f"1 to {MAX_COMPONENTS} components": len(springs) <= MAX_COMPONENTS,
+            f"springs of at least {MIN_SPRING:g}": all(
+                isinstance(each, jax.core.Tracer)
+                or np.float32(MIN_SPRING) <= np.asarray(each).min() < math.inf
+                for each in springs
+            ),
+            "its mirror images among its components": not model.mirror,
+            "a covered share from 0 to 1": 0 <= model.covered <= 1,
+            f"a reach of 0 to {MAX_REACH} cells, or None": model.reach
+            in (None, *range(MAX_REACH + 1)),
+        }
 
-    def mirrored(self) -> "StarComponent":
+    def mirrored(self, features: Features = HOG) -> "StarComponent":
         """Returns the component that scores a mirrored image as this one scores the original."""
         return dataclasses.replace(
             self,
-            root=mirror_cells(self.root),
-            filters=mirror_cells(self.filters),
+            root=features.mirrored(self.root),
+            filters=features.mirrored(self.filters),
             slopes=self.slopes * np.array([1, -1], np.float32),
             geometry=self.geometry.mirrored(),
         )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Stages:
-    """The thresholds of one pass of the cascade of parts. Leading axes are allowed.
-
-    Attributes:
-        scores: [components, 1 + parts] the running score needed after the root and each part.
-        moves: [components, parts] what the running score, less the cost of the next part's move,
-            must reach for that move to be tried.
-    """
-
-    scores: Array
-    moves: Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StarCascade:
-    """What `calibrate` learns for the cascades.
-
-    Attributes:
-        finals: [steps] detection thresholds, ascending.
-        order: [components, parts] the parts in the order that they are placed.
-        axes: [32, 6] five principal axes of HOG cells, and the truncation feature.
-        full: The thresholds for full filters, with a leading axis of steps.
-        pca: The same for filters projected on `axes`.
-    """
-
-    finals: Array
-    order: Array
-    axes: Array
-    full: Stages
-    pca: Stages
-
-    def at(self, threshold: float) -> tuple[Stages, Stages]:
-        """Returns the full and the PCA thresholds that are safe at a detection threshold."""
-        step = np.searchsorted(self.finals, np.float32(threshold), side="right") - 1
-        return jax.tree.map(
-            lambda steps: steps[step] if step >= 0 else np.full_like(steps[0], -np.inf),
-            (self.full, self.pca),
-        )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Star:
-    """A detector: a mixture of stars, and the defaults for running it.
-
-    Attributes:
-        components: The aspects, mirrored ones included. All have the same number of parts.
-        cascade: What the cascades need, once calibrated.
-        regression: [components, 4, 2 * parts + 3] predicts x1, y1, x2 and y2 from the parts.
-        codebook: [K, channels] the codewords of the bounds. None stands for the bundled ones.
-        label: The name of the class.
-        reach: How many cells a part may move along each axis. None stands for any distance.
-        extra_octave: Whether an octave of 2-pixel cells finds objects half the size.
-        method: The default search.
-        threshold: The default score that a detection must exceed.
-        min_size: The default height in pixels of the smallest object sought. None stands for the
-            smallest that needs no enlarged image.
-        levels_per_octave: The default density of the pyramid.
-        logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
-        voting: Suppressed boxes that score up to this much less than a detection help to place it.
-        covered: A box is suppressed if a better one covers more than this share of it.
-        trained_on: Digests of the photos that it learned from, by which `evaluate` knows them.
-        calibrated_on: The same for those that gave it its probabilities and defaults.
-    """
-
-    components: tuple[StarComponent, ...]
-    cascade: StarCascade | None = None
-    regression: Array | None = None
-    codebook: Array | None = None
-    label: str = dataclasses.field(default="object", metadata=_STATIC)
-    reach: int | None = dataclasses.field(default=4, metadata=_STATIC)
-    extra_octave: bool = dataclasses.field(default=False, metadata=_STATIC)
-    method: str = dataclasses.field(default="exact", metadata=_STATIC)
-    threshold: float = dataclasses.field(default=-0.5, metadata=_STATIC)
-    min_size: float | None = dataclasses.field(default=None, metadata=_STATIC)
-    levels_per_octave: int = dataclasses.field(default=10, metadata=_STATIC)
-    logistic: Array | None = None
-    voting: float = dataclasses.field(default=0.0, metadata=_STATIC)
-    covered: float = dataclasses.field(default=0.5, metadata=_STATIC)
-    trained_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
-    calibrated_on: str = dataclasses.field(default="", repr=False, metadata=_STATIC)
-
-    METHODS = ("exact", "dtbb", "dtbb-bounds", "cascade-pca", "cascade-bounds")
-    CALIBRATED_METHODS = ("cascade-pca", "cascade-bounds")
-
-    @property
-    def geometries(self) -> tuple[StarGeometry, ...]:
-        """The structure of each component."""
-        return tuple(each.geometry for each in self.components)
-
-    @property
-    def views(self) -> tuple[StarComponent, ...]:
-        """All that is searched for. A star lists its mirror images among its components."""
-        return self.components
-
-    @property
-    def view_components(self) -> np.ndarray:
-        """[views] the number of the component that each view shows."""
-        return np.arange(len(self.components))
-
-    @property
-    def channels(self) -> int:
-        """The number of features in a cell."""
-        return self.components[0].filters.shape[-1]
-
-    @property
-    def native_heights(self) -> list[int]:
-        """Each component's least height in pixels that needs no enlarged image."""
-        return [each.native_height >> self.extra_octave for each in self.geometries]
-
-    def check(self) -> None:
-        """Refuses a model that the searches would get wrong."""
-        rules = {
-            f"1 to {MAX_COMPONENTS} components": 1 <= len(self.components) <= MAX_COMPONENTS,
-            "the same number of parts in every component": (
-                len({each.filter_count for each in self.geometries}) == 1
-            ),
-            f"springs of at least {MIN_SPRING:g}": all(
-                math.isfinite(least := np.min(each.springs)) and least >= np.float32(MIN_SPRING)
-                for each in self.components
-            ),
-            "a covered share from 0 to 1": 0 <= self.covered <= 1,
-            f"a reach of 0 to {MAX_REACH} cells, or None": (
-                self.reach is None or self.reach in range(MAX_REACH + 1)
-            ),
-        }
-        enforce(rules, "a star model must have")

@@ -1,0 +1,86 @@
+"""Used device buffers. Faulting in the pages of a new one costs a CPU as much as filling it.
+
+Kernels ask for large arrays with `lax.empty`. `hoisted` turns those into arguments, which the
+program overwrites in place and returns, so that no pure function need know of them.
+"""
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from dpmjax._runtime.devices import current_device
+
+_KEPT_BYTES = 256 * 2**20
+_IN_PLACE = ("reshape", "scatter", "dynamic_update_slice")
+_spares: collections.deque[jax.Array] = collections.deque()
+_lock = threading.Lock()
+
+
+def hoisted(function: Callable, *arrays: Any) -> tuple[Callable, list[jax.ShapeDtypeStruct]]:
+    """Traces a function from arrays to a list of them.
+
+    Returns:
+        One from (buffers, *arrays) to its results and the buffers that are not among those; and
+        what buffers it takes.
+    """
+    traced = jax.make_jaxpr(function)(*arrays)
+    old = traced.jaxpr
+    empties = [each.outvars[0] for each in old.eqns if each.primitive.name == "empty"]
+    ends = [_last_version(old.eqns, each) for each in empties]
+    spent = [
+        (a, b) for a, b in zip(empties, ends, strict=True) if not any(b is c for c in old.outvars)
+    ]
+    new = old.replace(
+        invars=[*empties, *old.invars],
+        outvars=[*old.outvars, *(end for _, end in spent)],
+        eqns=[each for each in old.eqns if each.primitive.name != "empty"],
+        debug_info=old.debug_info.with_unknown_names(),
+    )
+
+    def run(buffers: list[jax.Array], *arrays: Any) -> tuple[list, list]:
+        results = core.jaxpr_as_fun(core.ClosedJaxpr(new, traced.consts))(*buffers, *arrays)
+        pairs = zip(results[len(old.outvars) :], spent, strict=True)
+        return results[: len(old.outvars)], [each.reshape(a.aval.shape) for each, (a, _) in pairs]
+
+    return run, [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in empties]
+
+
+def _last_version(equations: list, buffer: Any) -> Any:
+    """Follows an array through the loops and writes that fill it."""
+    for each in equations:
+        if each.primitive.name == "while":
+            pairs = zip(each.invars[-len(each.outvars) :], each.outvars, strict=True)
+            buffer = next((after for before, after in pairs if before is buffer), buffer)
+        elif each.primitive.name in _IN_PLACE and each.invars[0] is buffer:
+            buffer = each.outvars[0]
+    return buffer
+
+
+def take(like: Any) -> jax.Array:
+    """Returns a used array of some shape and dtype on this thread's device, or else a new one."""
+    device = current_device()
+    with _lock:
+        for age, spare in enumerate(_spares):
+            if (spare.shape, spare.dtype, spare.device) == (like.shape, like.dtype, device):
+                del _spares[age]
+                return spare
+    # Naming the device commits it there, as used ones are. Else each program compiles twice.
+    return jax.device_put(np.zeros(like.shape, like.dtype), device, may_alias=False)
+
+
+def give(*arrays: jax.Array) -> None:
+    """Keeps arrays that nothing will read again."""
+    with _lock:
+        _spares.extendleft(arrays)
+
+
+def trim() -> None:
+    """Frees those that have waited longest, down to a bounded total."""
+    with _lock:
+        while sum(each.nbytes for each in _spares) > _KEPT_BYTES * jax.local_device_count():
+            _spares.pop()
