@@ -37,6 +37,12 @@ def take(table: Array, indices: Array) -> jax.Array:
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def unravel(index: jax.Array, side: int) -> jax.Array:
+    """Turns indices [...] into rows of `side` items, none negative, into (row, column) [..., 2]."""
+    divisor = jnp.asarray(side, index.dtype)
+    return jnp.stack([lax.div(index, divisor), lax.rem(index, divisor)], axis=-1)
+
+
 def read_runs(flat: jax.Array, starts: jax.Array, length: int) -> jax.Array:
     """Returns `flat[start : start + length]` for each of `starts` [...], as [..., length]."""
     dimensions = lax.GatherDimensionNumbers((starts.ndim,), (), (0,))

@@ -13,7 +13,6 @@ from jax import lax
 
 from dpmjax._kernels.arrays import interleaved_sum, read_runs, settled, take, total
 from dpmjax._kernels.strips import STRIP_COLUMNS, Ribbon
-from dpmjax._runtime.devices import dense
 
 HALO = 3  # n rows of cells take the votes of n + 3.
 
@@ -133,21 +132,12 @@ def _histograms(votes: jax.Array, cell_size: int, columns: int) -> jax.Array:
     # Each pixel's vote is shared between its nearest cells, bilinearly.
     centre = cell_size // 2 + (cell_size - 1) / 2
     tent = np.float32(1 - abs(np.arange(2 * cell_size) - centre) / cell_size).clip(0)
-    if dense():
-
-        def pool(values: jax.Array) -> jax.Array:
-            cells = values.reshape(-1, cell_size, *values.shape[1:])
-            rising, falling = (jnp.sum(cells * half, axis=1) for half in tent.reshape(2, -1, 1, 1))
-            return rising[:-1] + falling[1:]
-
-        by_row = pool(jnp.where(orientation[:, None] == bins, votes[:, None], 0))
-        return pool(by_row[..., : (columns + 1) * cell_size].T).T
 
     def taps(cells: int) -> list[tuple[slice, float]]:
         span = (cells - 1) * cell_size + 1
         return [(slice(k, k + span, cell_size), w) for k, w in enumerate(tent.tolist()) if w]
 
-    by_row = settled(interleaved_sum([
+    by_row = lax.optimization_barrier(interleaved_sum([
         jnp.where(orientation[tap, None] == bins, weight * votes[tap, None], 0)
         for tap, weight in taps(rows)
     ]))  # fmt: skip

@@ -98,6 +98,21 @@ def tabulate[Rows](
     return for_each_chunk(count, capacity, cpu, step, table)
 
 
+def map_rows[Rows](
+    function: Callable[[jax.Array], Rows], rows: jax.Array, count: Array, cpu: int
+) -> Rows:
+    """Applies a function of rows [n, ...] to the first `count` and the last. Others are junk."""
+    if dense() or len(rows) <= cpu:
+        return function(rows)
+
+    def step(first: jax.Array, done: Rows) -> Rows:
+        new = function(lax.dynamic_slice_in_dim(rows, first, cpu))
+        return jax.tree.map(lambda old, new: put(old, new, first), done, new)
+
+    last = jax.tree.map(lambda row: row.repeat(len(rows), axis=0), function(rows[-1:]))
+    return for_each_chunk(count, len(rows), cpu, step, last)
+
+
 def update_where[Rows](
     alive: jax.Array,
     function: Callable[[jax.Array], Rows],

@@ -37,16 +37,49 @@ def first_maximum(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return best, settled(index)
 
 
+def first_maximum_2d(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the maximum [n] of [rows, columns, n], and the first (row, column) that has it."""
+    by_row, columns = first_maximum(values.swapaxes(0, 1))
+    best, row = first_maximum(by_row)
+    return settled((best, jnp.stack([row, jnp.take_along_axis(columns, row[None], 0)[0]], axis=1)))
+
+
 def max_plus(values: jax.Array, costs: Sequence[Array], axis: int) -> jax.Array:
     """Returns the best over k of `values` at index k of an axis, less `costs[k]`."""
     rows = jnp.split(settled(values), len(costs), axis)
     return reduce(jnp.maximum, (row - cost for row, cost in zip(rows, costs, strict=True)))
 
 
+def halved_windows(values: jax.Array, side: int) -> jax.Array:
+    """Cuts [k, rows, columns, n] into squares at every second place: [k, side, side, squares * n]."""
+    span = values.shape[1] - side + 1
+    rows = jnp.stack([values[:, y : y + span : 2] for y in range(side)], axis=1)
+    squares = jnp.stack([rows[:, :, :, x : x + span : 2] for x in range(side)], axis=2)
+    return settled(squares.reshape(len(values), side, side, -1))
+
+
 def less_costs(values: jax.Array, down: jax.Array, across: jax.Array) -> jax.Array:
     """Takes a cost for each row [rows, n] and each column [columns, n] off [rows, columns, n]."""
     down, across = settled((down, across))
     return values - across - down[:, None]
+
+
+def enclosing(
+    values: jax.Array, least: jax.Array, ends: tuple[jax.Array, jax.Array], box: tuple[Array, Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Widens a box to hold the rows and columns of `values` [side, side, n] that reach `least` [n].
+
+    Args:
+        values: The values.
+        least: What they must reach.
+        ends: The first and last place [2, side, n] of each row and column.
+        box: Its first and last place [2, n].
+    """
+    values, least = settled((values, least))
+    tops = jnp.stack([reduce(jnp.maximum, each) for each in (values.swapaxes(0, 1), values)])
+    kept, first, last = (each.swapaxes(0, 1) for each in (settled(tops) >= least, *ends))
+    low = reduce(jnp.minimum, jnp.where(kept, first, box[0]), jnp.asarray(box[0]))
+    return settled((low, reduce(jnp.maximum, jnp.where(kept, last, box[1]), jnp.asarray(box[1]))))
 
 
 def sliding_best(

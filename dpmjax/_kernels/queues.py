@@ -14,7 +14,8 @@ from dpmjax._runtime.devices import dense
 
 _CPU_ROWS = 32
 _DENSE_ROWS = 4096
-_LONGEST_APPEND = 512
+_LONGEST_CHUNK = 512  # A CPU writes whole chunks, so a queue has room to spare for one.
+_LONGEST_APPEND = 1024
 _GROUP = 16
 
 
@@ -33,6 +34,16 @@ class Queue[Rows: Any](NamedTuple):
         length = _length(room)
         rows = jax.tree.map(lambda row: jnp.zeros((length, *row.shape[1:]), row.dtype), like)
         return Queue(rows, jnp.zeros((), int))
+
+    @staticmethod
+    def of(rows: Rows, count: Array) -> "Queue[Rows]":
+        """Returns a queue of the first `count` of some rows."""
+
+        def padded(column: Array) -> jax.Array:
+            spare = (0, _length(len(column)) - len(column))
+            return jnp.pad(column, [spare] + [(0, 0)] * (column.ndim - 1))
+
+        return Queue(jax.tree.map(padded, rows), jnp.asarray(count, int))
 
     @property
     def capacity(self) -> int:
@@ -75,14 +86,20 @@ class Queue[Rows: Any](NamedTuple):
         self, step: Callable[[Rows, jax.Array], tuple[Rows, jax.Array]], cpu: int = _CPU_ROWS
     ) -> "Queue[Rows]":
         """Replaces each chunk, in place, by the rows to keep of `step(rows, live)`."""
+        return self.sift_with(lambda rows, live, _: (*step(rows, live), None), None, cpu)[0]
+
+    def sift_with[State](
+        self, step: Callable[[Rows, jax.Array, State], tuple], state: State, cpu: int = _CPU_ROWS
+    ) -> tuple["Queue[Rows]", State]:
+        """Is `sift` with a step that also takes and returns a state."""
         size = chunk_size(self.capacity, cpu, _DENSE_ROWS)
 
-        def one(first: jax.Array, kept: Queue[Rows]) -> Queue[Rows]:
-            rows, live = Queue(kept.rows, self.count)._chunk(first, size)
-            rows, keep = step(rows, live)
-            return kept.extended(rows, keep & live)
+        def one(first: jax.Array, carried: tuple[Queue[Rows], State]) -> tuple[Queue[Rows], State]:
+            rows, live = Queue(carried[0].rows, self.count)._chunk(first, size)
+            rows, keep, state = step(rows, live, carried[1])
+            return carried[0].extended(rows, keep & live), state
 
-        return for_each_chunk(self.count, self.capacity, size, one, self.cleared())
+        return for_each_chunk(self.count, self.capacity, size, one, (self.cleared(), state))
 
     def visited(self, cpu: int = _CPU_ROWS) -> jax.Array:
         """Returns how many rows one pass takes, padding included."""
@@ -116,11 +133,11 @@ def shortlist(scores: jax.Array, least: Array, room: int | None) -> tuple[Queue,
     if room is None or room >= len(scores):
         return listed(scores > least), jnp.array(-jnp.inf, jnp.float32)
     best, indices = lax.top_k(scores, room + 1)
-    queue = Queue(jnp.pad(indices[:room], (0, _length(room) - room)), jnp.sum(best[:room] > least))
+    queue = Queue.of(indices[:room], jnp.sum(best[:room] > least))
     return queue, jnp.where(best[room] > least, best[room], -jnp.inf)
 
 
 def _length(room: int) -> int:
     if dense():
         return room if room <= _DENSE_ROWS else ceil_div(room, _DENSE_ROWS) * _DENSE_ROWS
-    return room + _LONGEST_APPEND
+    return room + min(max(room, _LONGEST_CHUNK), _LONGEST_APPEND)

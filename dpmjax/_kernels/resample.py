@@ -66,13 +66,11 @@ def resample(photo: Array, shape: Array, images: Images, passes: tuple[Tiling, .
     segments = scratch((3 * BRICK[0] * bricks + 2 * MARGIN // BRICK[1], BRICK[1]))
 
     def fill(from_photo: bool, tiling: Tiling, segments: jax.Array) -> jax.Array:
+        if not tiling.capacity:
+            return segments
         size = chunk_size(tiling.capacity, _BRICKS_PER_CHUNK)
         step = partial(_fill_bricks, (photo, shape) if from_photo else None, images, tiling, size)
-        return (
-            for_each_chunk(tiling.count, tiling.capacity, size, step, segments)
-            if size
-            else segments
-        )
+        return for_each_chunk(tiling.count, tiling.capacity, size, step, segments)
 
     segments = fill(True, passes[0], segments)
     if dense():
@@ -134,8 +132,8 @@ def _fill_bricks(
         starts = [3 * (left[:, :1] + row * stride[:, None]) for row in rows]
     else:
         starts = [run_starts(start + left[:, 0], stride, row) for row in rows]
-    starts, left, row_weights, column_weights = lax.optimization_barrier(
-        (starts, left - left[:, :1], row_weights, column_weights)
+    starts, left, room, row_weights, column_weights = lax.optimization_barrier(
+        (starts, left - left[:, :1], source_shape[:, 1:] - left[:, :1], row_weights, column_weights)
     )
     if photo and dense():
         runs = [read_runs(source, each, 3 * _SOURCE_COLUMNS) for each in starts]
@@ -145,13 +143,15 @@ def _fill_bricks(
     band = _blend(
         [each.astype(jnp.float32) for each in runs], [w[:, :, None, None] for w in row_weights]
     )
+    if source.dtype != np.uint8:  # Past the last column may lie a NaN, which no weight would hide.
+        band = jnp.where((np.arange(_SOURCE_COLUMNS) < room)[:, None, None], band, 0)
     pixels = _blend(_columns(settled(band), left), [w[:, None, None] for w in column_weights])
 
     targets = run_starts(offset + x[:, 0], row_stride(shape[:, 1]), y)
     inside = exists[:, None] & (y < shape[:, :1])
     targets = jnp.where(inside[..., None], targets // BRICK[1], len(segments))
     pixels, targets = settled((pixels, targets))
-    return segments.at[targets].set(pixels, mode="drop")
+    return segments.at[targets].set(pixels, mode="drop", unique_indices=True)
 
 
 def _columns(band: jax.Array, first: jax.Array) -> list[jax.Array]:

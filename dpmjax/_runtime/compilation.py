@@ -69,6 +69,8 @@ def compiled[**Arguments, Result](
     """Is `jax.jit` with the library's compiler options, its caches, and recycled memory."""
     names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
     signature = inspect.signature(function)
+    # Inside another program, which takes over its buffers and has options of its own.
+    inlined = jax.jit(function, static_argnames=names, inline=True)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -76,15 +78,14 @@ def compiled[**Arguments, Result](
         static = {name: given.pop(name) for name in names if name in given}
         arrays, structure = jax.tree.flatten(given)
         if any(isinstance(each, jax.core.Tracer) for each in arrays):
-            return function(*args, **kwargs)
-        setting = structure, tuple(map(jax.typeof, arrays)), dense(), on_cpu()
+            return inlined(*args, **kwargs)
+        setting = structure, tuple(map(jax.typeof, arrays)), dense(), on_cpu(), jax.enable_x64.value
 
         def trace() -> Program:
-            program = traced_once(function, static, setting, arrays)
+            run, buffers, results = traced_once(function, static, setting)
+            run.__name__ = getattr(function, "__name__", "program")
             options = _CPU_OPTIONS if on_cpu() else None
-            return program._replace(
-                run=jax.jit(program.run, donate_argnums=0, compiler_options=options)
-            )
+            return jax.jit(run, donate_argnums=0, compiler_options=options), buffers, results
 
         run, buffers, results = _programs.get((call, *static.items(), setting), trace)
         outputs, spent = run(list(map(recycling.take, buffers)), *arrays)

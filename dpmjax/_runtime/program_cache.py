@@ -5,27 +5,25 @@ everything, which takes longer than detecting in a photo. This cache keeps that 
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
+import io
 import pickle
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from dpmjax._runtime.recycling import hoisted
 
+# What `hoisted` returns, and the structure of the results.
+Program = tuple[Callable, list[jax.ShapeDtypeStruct], Any]
+
+_VERSIONED = ("dpmjax", "jax", "jaxlib", "numpy", "builtins", "copyreg", "functools")
 _folder: Path | None = None
-
-
-class Program(NamedTuple):
-    """What `hoisted` returns, and the structure of the results."""
-
-    run: Callable
-    buffers: list[jax.ShapeDtypeStruct]
-    results: Any
 
 
 def keep_programs_in(folder: Path | None) -> None:
@@ -34,46 +32,49 @@ def keep_programs_in(folder: Path | None) -> None:
     _folder = folder
 
 
-def traced_once(
-    function: Callable, static: dict[str, Any], setting: tuple, arrays: list
-) -> Program:
-    """Traces a function, whose other arguments are `arrays` in the structure `setting[0]`."""
-    structure, results = setting[0], []
+def traced_once(function: Callable, static: dict[str, Any], setting: tuple) -> Program:
+    """Traces a function. `setting` starts with its other arguments' structure and their types."""
+    (structure, kinds, *modes), results = setting, []
+    arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in kinds]
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         outputs, tree = jax.tree.flatten(function(**structure.unflatten(arrays), **static))
         results.append(tree)
         return outputs
 
-    def named(run: Callable) -> Callable:
-        run.__name__ = function.__name__
-        return run
-
-    # Only our own source is part of the key.
-    if _folder is None or not all(map(_is_ours, [function, *static.values(), *_types(structure)])):
-        run, buffers = hoisted(flat, *arrays)
-        return Program(named(run), buffers, results[0])
-
     def trace() -> tuple[jax.export.Exported, Any]:
         run, buffers = hoisted(flat, *arrays)
         return jax.export.export(jax.jit(run))(buffers, *arrays), (len(buffers), results[0])
 
-    names = [getattr(each, "__qualname__", each) for each in (function, *static.values())]
-    versions = source_digest(), jax.__version__, jax.default_backend()
-    key = ascii((versions, sorted(jax.config.values.items()), function.__module__, names, setting))
-    path = _folder / f"{hashlib.sha256(key.encode()).hexdigest()}.program"
-    program, (count, tree) = _stored(path, trace)
+    if not _folder or not (key := _key(function, static, structure, str(arrays), modes)):
+        return *hoisted(flat, *arrays), results[0]
+    program, (count, tree) = _stored(_folder / f"{key}.program", trace)
     buffers = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in program.in_avals[:count]]
-    return Program(named(lambda *arrays: program.call(*arrays)), buffers, tree)
+    return lambda *arrays: program.call(*arrays), buffers, tree
 
 
-def _is_ours(value: object) -> bool:
-    return getattr(value, "__module__", "builtins").partition(".")[0] in ("dpmjax", "builtins")
+def _key(function: Callable, *arguments: object) -> str | None:
+    """Names a program, unless it depends on a closure or on code whose version is unknown."""
+    name = f"{function.__module__}.{getattr(function, '__qualname__', '<')}"
+    if not name.startswith("dpmjax.") or "<" in name or hasattr(function, "__self__"):
+        return None
+    versions = source_digest(), jax.__version__, ascii(sorted(jax.config.values.items()))
+    describer = _Describer(text := io.BytesIO())
+    describer.fast = True  # Else it would record which equal values are also the same object.
+    try:
+        describer.dump((versions, jax.default_backend(), name, arguments))
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError):
+        return None
+    return hashlib.sha256(text.getvalue()).hexdigest()
 
 
-def _types(structure: Any) -> list[type]:
-    own = structure.node_data() or ()
-    return [*own[:1], *(each for child in structure.children() for each in _types(child))]
+class _Describer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if (getattr(value, "__module__", None) or "builtins").partition(".")[0] not in _VERSIONED:
+            raise pickle.PicklingError
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):  # No cached properties.
+            return type(value), tuple(getattr(value, a.name) for a in dataclasses.fields(value))
+        return NotImplemented
 
 
 def _stored(path: Path, trace: Callable[[], tuple]) -> tuple:

@@ -26,34 +26,35 @@ def hoisted(function: Callable, *arrays: Any) -> tuple[Callable, list[jax.ShapeD
 
     Returns:
         One from (buffers, *arrays) to its results and the buffers that are not among those; and
-        what buffers it takes.
+        what buffers it takes. Each has the shape that it ends in, so a result can be given back.
     """
     traced = jax.make_jaxpr(function)(*arrays)
-    old = traced.jaxpr
-    empties = [each.outvars[0] for each in old.eqns if each.primitive.name == "empty"]
-    ends = [_last_version(old.eqns, each) for each in empties]
-    spent = [
-        (a, b) for a, b in zip(empties, ends, strict=True) if not any(b is c for c in old.outvars)
-    ]
+    old, count = traced.jaxpr, len(traced.out_avals)
+    empties = (each.outvars[0] for each in old.eqns if each.primitive.name == "empty")
+    starts = {id(_last_version(old.eqns, each)): each for each in empties}
+    made = [each for equation in old.eqns for each in equation.outvars if id(each) in starts]
+    outputs = [*old.outvars, *(each for each in made if id(each) not in map(id, old.outvars))]
+    # JAX pairs donated arguments with results of the same shape in their order.
+    ends = list({id(each): each for each in outputs if id(each) in starts}.values())
     new = old.replace(
-        invars=[*empties, *old.invars],
-        outvars=[*old.outvars, *(end for _, end in spent)],
+        invars=[*(starts[id(each)] for each in ends), *old.invars],
+        outvars=outputs,
         eqns=[each for each in old.eqns if each.primitive.name != "empty"],
         debug_info=old.debug_info.with_unknown_names(),
     )
 
     def run(buffers: list[jax.Array], *arrays: Any) -> tuple[list, list]:
+        buffers = [each.reshape(a.aval.shape) for each, a in zip(buffers, new.invars, strict=False)]
         results = core.jaxpr_as_fun(core.ClosedJaxpr(new, traced.consts))(*buffers, *arrays)
-        pairs = zip(results[len(old.outvars) :], spent, strict=True)
-        return results[: len(old.outvars)], [each.reshape(a.aval.shape) for each, (a, _) in pairs]
+        return results[:count], results[count:]
 
-    return run, [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in empties]
+    return run, [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in ends]
 
 
 def _last_version(equations: list, buffer: Any) -> Any:
     """Follows an array through the loops and writes that fill it."""
     for each in equations:
-        if each.primitive.name == "while":
+        if each.primitive.name in ("while", "optimization_barrier"):
             pairs = zip(each.invars[-len(each.outvars) :], each.outvars, strict=True)
             buffer = next((after for before, after in pairs if before is buffer), buffer)
         elif each.primitive.name in _IN_PLACE and each.invars[0] is buffer:
@@ -76,7 +77,7 @@ def take(like: Any) -> jax.Array:
 def give(*arrays: jax.Array) -> None:
     """Keeps arrays that nothing will read again."""
     with _lock:
-        _spares.extendleft(arrays)
+        _spares.extendleft(each for each in arrays if not isinstance(each, jax.core.Tracer))
 
 
 def trim() -> None:

@@ -36,12 +36,15 @@ class Features:
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
+        if "cells" in vars(cls) and "of_ribbon" not in vars(cls):  # A parent's would not call it.
+            cls.of_ribbon, cls.halo = Features.of_ribbon, Features.halo  # type: ignore[method-assign]
 
     def cells(self, image: jax.Array, cell_size: int) -> jax.Array:
         """Returns [height / cell_size, width / cell_size, channels]. It must be pure JAX.
 
         Args:
-            image: [height, width, 3] float32 RGB from 0 to 255. Its sides are whole cells.
+            image: [height, width, 3] float32 RGB from 0 to 255. Its sides are whole cells. Unless
+                `reach` is None it is a piece of a level, with the level's edge pixels repeated.
             cell_size: The side of a cell in pixels: 4 or 8, or 2 in a star's extra octave.
         """
         raise NotImplementedError

@@ -26,7 +26,8 @@ MAX_LEVELS_PER_OCTAVE = 32
 MAX_PIXELS = 120_000_000  # What phones call 108 megapixels is a little more.
 MAX_SIDE = 30_000  # Resampling multiplies two sides in 32-bit integers.
 
-_PASSES = 13  # Halvings that take the longest side under a cell.
+_SHORTEST_SIDE = 20  # A halved image needs three cells a side to store one.
+_PASSES = 10  # Halvings that take the largest photo under that.
 _SMALLEST_BUCKET = 640 * 512
 _SMALLEST_TABLE = 32
 _PIXELS_PER_STRIP_ROW = {2: 90, 4: 340, 8: 1000}
@@ -127,7 +128,7 @@ class Plan:
     def fill(self, bucket: int) -> float:
         """Returns the largest share that it takes of any of a bucket's capacities."""
         photo = math.prod(np.diff(self.window, axis=0)[0].tolist()) / bucket
-        return max(photo, *np.divide(capacities(self), self._room(bucket)))
+        return max(photo, *np.divide(capacities(self), np.maximum(self._room(bucket), 0.5)))
 
     def smallest_bucket(self) -> int:
         """Returns a size in pixels. Small ones double, to compile few; large ones waste less."""
@@ -142,7 +143,8 @@ class Plan:
         return with_capacities(self, self._room(bucket))
 
     def _room(self, bucket: int) -> list[int]:
-        halved = (bucket // (600 * 4**halvings) + 32 for halvings in range(1, _PASSES))
+        areas = (bucket // 4**halvings for halvings in range(1, _PASSES))
+        halved = (area // 600 + 32 if area >= (_SHORTEST_SIDE - 1) ** 2 else 0 for area in areas)
         return [bucket // 750, *halved, *(bucket // _PIXELS_PER_STRIP_ROW[c] for c in self.strips)]
 
 
@@ -182,9 +184,13 @@ def plan_pyramid(
         np.vstack([own, photo])[parents] for own, photo in ((whole, source_shape), (low, window[0]))
     )
     shapes = (high - low).astype(np.int32)
-    bricks = ceil_div(shapes, np.array(BRICK))
+    needed = (depths == 0) | (shapes.min(axis=1) >= _SHORTEST_SIDE)
+    bricks = ceil_div(shapes, np.array(BRICK)) * needed[:, None]
     sizes = 3 * shapes[:, 0] * bricks[:, 1] * BRICK[1]
     shift = 2 * (low * parent_whole - parent_low * whole)
+    # Addresses and the edges of pixels are 32-bit integers.
+    if max(sizes.sum() + 2 * MARGIN, (2 * shapes * parent_whole + 16 * whole).max()) >= 2**31:
+        raise InputError(f"levels of {shapes[0, 1]}x{shapes[0, 0]} pixels are too large to hold")
     images = Images(
         shapes,
         table(MARGIN + sizes.cumsum() - sizes),

@@ -15,6 +15,7 @@ from dpmjax._kernels.loops import put, scratch
 from dpmjax._kernels.resample import image_in, pack_photo, resample
 from dpmjax._kernels.strips import STRIP_COLUMNS, Ribbon, fill_strips
 from dpmjax._kernels.tiles import Storage
+from dpmjax._runtime.devices import dense
 from dpmjax.features.base import Features
 from dpmjax.features.hog import HOG
 from dpmjax.features.kinds import as_features, assumed_features
@@ -89,7 +90,10 @@ def feature_pyramid(
     features, scales = as_features(features), Scales(levels_per_octave, extra_octave)
     check_size(shape := (image.shape[0], image.shape[1]))
     plan = plan_pyramid(shape, scales.reference_levels(shape), scales, features)
-    built = jax.jit(build_pyramid)(features, pack_photo(image, math.prod(shape)), plan)
+    room = math.prod(shape)
+    if not (plan.wholes or dense()):  # Spare room costs a CPU nothing, and spares it compiling.
+        plan = plan.in_bucket(room := plan.smallest_bucket())
+    built = jax.jit(build_pyramid)(features, pack_photo(image, room), plan)
     return dataclasses.replace(built, levels=plan.levels)
 
 

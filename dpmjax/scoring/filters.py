@@ -1,20 +1,19 @@
-"""Correlates filters with windows of a pyramid."""
-
-from functools import reduce
+"""The responses of filters to cells (Kokkinos, Eq. 1 and 2), and cheaper ones in a subspace."""
 
 import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from dpmjax.chunks import Array, take
+from dpmjax._kernels.arrays import FILTER_PRECISION, Array
+from dpmjax._kernels.correlate import FilterSet, correlate_own, correlate_shared
+from dpmjax._kernels.maps import Kernel
 from dpmjax.features.pyramid import Pyramid
 
 
 def responses(
     filters: Array, pyramid: Pyramid, level: Array, corners: Array, side: int
 ) -> jax.Array:
-    """Scores each filter at side x side places in each of n windows.
+    """Returns s[x] = Σ_y ⟨w[y], h[x + y]⟩ (Eq. 1 and 2) at side x side places in n windows.
 
     Args:
         filters: [parts, rows, columns, channels].
@@ -26,20 +25,17 @@ def responses(
     Returns:
         [parts, side, side, n].
     """
-    parts, rows, columns, channels = filters.shape
+    parts, rows, columns, _ = filters.shape
     chex.assert_shape(corners, (parts, level.shape[-1], 2))
-    pyramid = jax.tree.map(jnp.asarray, pyramid)
-    window = (side + rows - 1, side + columns - 1)
-    addresses = lax.optimization_barrier(pyramid.addresses(level, corners, window))
-    # Multiplying as the cells are gathered, with channels as vector lanes, is at least four times
-    # faster on a CPU than gathering the windows for a convolution or a matrix product.
-    products = (
-        take(pyramid.cells, addresses[..., y : y + side, x : x + side])
-        * filters[:, None, None, None, y, x]
-        for y in range(rows)
-        for x in range(columns)
-    )
-    by_channel = lax.optimization_barrier(reduce(jnp.add, products))
-    scores = reduce(jnp.add, (by_channel[..., channel] for channel in range(channels)))
-    scores = lax.optimization_barrier(scores)
-    return lax.optimization_barrier(scores.transpose(0, 2, 3, 1))
+    addresses = pyramid.storage.addresses(level, corners, (side + rows - 1, side + columns - 1))
+    return correlate_own(filters, pyramid.cells, jnp.asarray(addresses))
+
+
+def response_kernel(filters: FilterSet, cells: Array) -> Kernel:
+    """Is `responses` for whole maps, of filters that all meet the same cells [m, channels]."""
+    return lambda addresses: (correlate_shared(filters, cells, addresses),)
+
+
+def project_pyramid(axes: Array, pyramid: Pyramid) -> jax.Array:
+    """Returns the pyramid's cells [capacity, k] in the coordinates of `axes` [channels, k]."""
+    return jnp.dot(pyramid.cells, axes, precision=FILTER_PRECISION)

@@ -7,13 +7,10 @@ left cell at its own resolution, the root's first.
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from dpmjax.chunks import Array
+from dpmjax._kernels.arrays import Array
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.models.families import AnyComponent, AnyGeometry
-from dpmjax.models.hierarchy import Component, Geometry
-from dpmjax.models.star import PART_SIDE, StarComponent, StarGeometry
+from dpmjax.models.model import AnyComponent, AnyGeometry
 
 
 def placement_score(
@@ -51,47 +48,4 @@ def placement_features(
     """Returns a placement's features in the shape of the weights: the gradient of its score."""
     chex.assert_shape([level, places], [(), (geometry.filter_count, 2)])
     pyramid, places = jax.tree.map(jnp.asarray, (pyramid, places))
-    if isinstance(geometry, StarGeometry):
-        return _star_features(geometry, pyramid, level, places, extra_octave)
-    return _hierarchy_features(geometry, pyramid, level, places)
-
-
-def part_levels(pyramid: Pyramid, level: Array, depth: int) -> list[jax.Array]:
-    """Returns the level of each depth, given the root's."""
-    levels = [jnp.asarray(level)]
-    for _ in range(1, depth):
-        levels.append(jnp.asarray(pyramid.levels.finer)[levels[-1]])
-    return levels
-
-
-def _hierarchy_features(
-    geometry: Geometry, pyramid: Pyramid, level: Array, places: Array
-) -> Component:
-    levels = jnp.stack(part_levels(pyramid, level, geometry.depth))[geometry.part_depths]
-    parents = np.arange(geometry.parts - 1) // 4
-    moves = (places[1:] - 2 * places[parents] - geometry.anchors[1:]).astype(jnp.float32)
-    relative = moves - jnp.roll(moves.reshape(-1, 4, 2), -1, axis=1).reshape(-1, 2)
-    return Component(
-        filters=pyramid.cells[pyramid.addresses(levels, places, geometry.shape)],
-        springs=-(moves**2),
-        laterals=-(relative**2) if geometry.links == "lateral" else jnp.zeros_like(moves),
-        bias=jnp.ones((), jnp.float32),
-        geometry=geometry,
-    )
-
-
-def _star_features(
-    geometry: StarGeometry, pyramid: Pyramid, level: Array, places: Array, extra_octave: bool
-) -> StarComponent:
-    level, finer = part_levels(pyramid, level, geometry.depth)
-    moves = (places[1:] - 2 * places[0] - np.array(geometry.anchors)).astype(jnp.float32)
-    # The finest octave of roots is the last whose parts lie under level 0, or their roots do.
-    finest = pyramid.levels.number[level if extra_octave else finer] < 0
-    return StarComponent(
-        root=pyramid.cells[pyramid.addresses(level, places[0], geometry.shape)],
-        filters=pyramid.cells[pyramid.addresses(finer, places[1:], (PART_SIDE, PART_SIDE))],
-        springs=-(moves**2),
-        slopes=-moves,
-        biases=jnp.array([finest, ~finest], jnp.float32),
-        geometry=geometry,
-    )
+    return geometry.features(pyramid, level, places, extra_octave)

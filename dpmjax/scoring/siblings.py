@@ -1,16 +1,12 @@
 """Places the children of a part: the best of all their joint displacements (section 3.4)."""
 
-from functools import reduce
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from dpmjax.chunks import Array
+from dpmjax._kernels.arrays import unravel
+from dpmjax._kernels.pooling import first_maximum, max_plus, maximum, transposed
 from dpmjax.models.hierarchy import Component, parts_at
-
-_Pair = tuple[jax.Array, jax.Array]
 
 
 def place_children(
@@ -29,20 +25,20 @@ def place_children(
     geometry = component.geometry
     children, window, _, n = values.shape
     own = slice(parts_at(depth).start - 1, parts_at(depth).stop - 1)
-    dy, dx = (np.indices((window, window)).reshape(2, -1, 1) - geometry.reach).astype(np.float32)
 
-    def by_sibling(array: Array) -> jax.Array:
-        """Turns [children, k, n] into [4, k, parents * n], whose last axis fills vector lanes."""
+    def by_sibling(array: jax.Array) -> jax.Array:
+        """Turns [children, k, n] into [4, k, parents * n]."""
         array = jnp.broadcast_to(array, (*array.shape[:2], n)).reshape(children // 4, 4, -1, n)
-        return lax.optimization_barrier(array.transpose(1, 2, 0, 3).reshape(4, array.shape[2], -1))
+        return transposed(array, 1, 2, 0, 3).reshape(4, array.shape[2], -1)
 
-    springs = component.springs[own, :, None, None]
-    values = values.reshape(children, -1, n) - (springs[:, 0] * dy**2 + springs[:, 1] * dx**2)
+    springs = jnp.asarray(component.springs[own].T[..., None, None])
+    moves, rest = jnp.arange(window**2)[:, None], jnp.array(window**2 // 2)
+    values = values.reshape(children, -1, n) - link_cost(springs, moves, rest, window)
     if geometry.links == "rigid":
         values = jnp.broadcast_to(values.mean(axis=0), values.shape)
     if geometry.links == "lateral":
-        laterals = by_sibling(component.laterals[own, :, None])
-        best, choice = _solve_cycles(by_sibling(values), laterals, window)
+        laterals = by_sibling(jnp.asarray(component.laterals[own, :, None]))
+        best, choice = solve_cycles(by_sibling(values), laterals, window)
     else:
         each, choice = first_maximum(by_sibling(values).swapaxes(0, 1))
         best = each.sum(axis=0)
@@ -50,23 +46,15 @@ def place_children(
     return best.reshape(-1, n), unravel(choice, window)
 
 
-def first_maximum(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the maximum and argmax over a short first axis, as elementwise operations."""
-    values = lax.optimization_barrier(values)
-    rows = list(values)
-    best = reduce(jnp.maximum, rows)
-    index = jnp.full(best.shape, len(rows) - 1)
-    for position in reversed(range(len(rows) - 1)):
-        index = jnp.where(rows[position] == best, position, index)
-    return best, lax.optimization_barrier(index)
+def link_cost(stiffness: jax.Array, first: jax.Array, second: jax.Array, window: int) -> jax.Array:
+    """Returns the cost of dy² and dx² [2, ...] between two moves in a window (section 3.3)."""
+    gap = (unravel(first, window) - unravel(second, window)).astype(jnp.float32) ** 2
+    return stiffness[0] * gap[..., 0] + stiffness[1] * gap[..., 1]
 
 
-def unravel(index: jax.Array, side: int) -> jax.Array:
-    """Turns indices [...] into a side x side window into (row, column) [..., 2]."""
-    return jnp.stack([lax.div(index, side), lax.rem(index, side)], axis=-1)
-
-
-def _solve_cycles(values: jax.Array, laterals: jax.Array, window: int) -> _Pair:
+def solve_cycles(
+    values: jax.Array, laterals: jax.Array, window: int
+) -> tuple[jax.Array, jax.Array]:
     """Solves n cycles of four siblings exactly. Clamping the first opens a cycle into a chain.
 
     Args:
@@ -77,39 +65,28 @@ def _solve_cycles(values: jax.Array, laterals: jax.Array, window: int) -> _Pair:
     Returns:
         The best total [n] and each sibling's move [4, n].
     """
-    moves = jnp.arange(window**2)[:, None]
-    steps = np.arange(window, dtype=np.float32)
+    moves, steps = jnp.arange(window**2)[:, None], np.arange(window, dtype=np.float32)
+    gaps = (steps[:, None] - steps)[..., None, None] ** 2
 
-    def cost(stiffness: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-        gap = (unravel(first, window) - unravel(second, window)).astype(jnp.float32) ** 2
-        return stiffness[0] * gap[..., 0] + stiffness[1] * gap[..., 1]
+    def from_clamped(link: int) -> jax.Array:
+        return link_cost(laterals[link], moves[:, None], moves, window)
 
     # A message [own move, clamped move, n] is the best total of the chain up to a sibling.
-    def forward(message: jax.Array, link: _Pair) -> _Pair:
-        (down, across), value = link
+    messages = [values[1][:, None] + values[0] - from_clamped(0)]
+    for (down, across), value in zip(laterals[1:3], values[2:], strict=True):
         # The cost is a sum over the two axes, so the best move is found one axis at a time.
-        grid = lax.optimization_barrier(message).reshape(window, window, *message.shape[1:])
-        rows = (grid[y] - down * (steps[:, None, None, None] - y) ** 2 for y in range(window))
-        grid = lax.optimization_barrier(reduce(jnp.maximum, rows))
-        columns = (
-            grid[:, x, None] - across * (steps[:, None, None] - x) ** 2 for x in range(window)
-        )
-        return reduce(jnp.maximum, columns).reshape(message.shape) + value[:, None], message
-
-    second = values[1][:, None] + values[0] - cost(laterals[0], moves[:, None], moves)
-    last, messages = lax.scan(forward, second, (laterals[1:3], values[2:]), unroll=True)
-    closed = lax.optimization_barrier(last) - cost(laterals[3], moves[:, None], moves)
-    closed = lax.optimization_barrier(closed)
-    best, clamped = first_maximum(reduce(jnp.maximum, list(closed)))
+        grid = messages[-1].reshape(window, window, window**2, -1)
+        grid = max_plus(grid, [down * gap[..., None] for gap in gaps], axis=0)
+        grid = max_plus(grid, [across * gap for gap in gaps], axis=1)
+        messages.append(grid.reshape(messages[-1].shape) + value[:, None])
+    closed = messages.pop() - from_clamped(3)
+    best, clamped = first_maximum(maximum(closed))
 
     def given_clamped(message: jax.Array) -> jax.Array:
         return jnp.take_along_axis(message, clamped[None, None], 1, mode="promise_in_bounds")[:, 0]
 
-    def backward(following: jax.Array, link: _Pair) -> _Pair:
-        stiffness, message = link
-        _, move = first_maximum(given_clamped(message) - cost(stiffness, moves, following))
-        return move, move
-
-    _, fourth = first_maximum(given_clamped(closed))
-    _, middle = lax.scan(backward, fourth, (laterals[1:3], messages), reverse=True, unroll=True)
-    return best, jnp.concatenate([clamped[None], middle, fourth[None]])
+    chosen = [first_maximum(given_clamped(closed))[1]]
+    for link in (2, 1):
+        cost = link_cost(laterals[link], moves, chosen[0], window)
+        chosen.insert(0, first_maximum(given_clamped(messages[link - 1]) - cost)[1])
+    return best, jnp.stack([clamped, *chosen])

@@ -1,114 +1,132 @@
 """Exact inference in a hierarchy by dynamic programming (Pedersoli et al., section 3.4)."""
 
+import math
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpmjax.chunks import Array, compact, for_each_chunk
+from dpmjax._kernels.arrays import Array, take
+from dpmjax._kernels.loops import update_where
+from dpmjax._kernels.pooling import halved_windows
+from dpmjax._kernels.tiles import Tiles
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.models.hierarchy import Component, parts_at
+from dpmjax.models.hierarchy import Component, Geometry, parts_at
 from dpmjax.scoring.filters import responses
-from dpmjax.scoring.placement import part_levels
 from dpmjax.scoring.siblings import place_children
-from dpmjax.scoring.tiles import Tiles
-from dpmjax.search.roots import Hypotheses
+from dpmjax.search.placements import FILTERED, Placements, Query
 
 # Neighbouring tiles both filter their common border, and larger tiles overshoot small levels.
 # Between four and eight roots a side the two wastes balance.
 EXACT_TILE = 6
+_MOST_TILES = 128  # At once on an accelerator, which bounds its memory.
 
 
-def search_exact(component: Component, pyramid: Pyramid, roots: Tiles) -> Hypotheses[jax.Array]:
+class Solved(NamedTuple):
+    """The best placements of n roots: scores [n], places [n, parts, 2], responses [n, parts]."""
+
+    scores: jax.Array
+    places: jax.Array
+    responses: jax.Array
+
+
+def search_exact(
+    component: Component, pyramid: Pyramid, roots: Tiles, query: Query | None = None
+) -> Placements:
     """Finds the best placement of the parts for every root.
 
     Returns:
         `roots.side` squared slots for each tile, row by row, in the tiles' order.
     """
-    area = roots.side**2
+    geometry, area, tiles = component.geometry, roots.side**2, jnp.arange(roots.capacity)
 
-    def step(first: jax.Array, found: Hypotheses[jax.Array]) -> Hypotheses[jax.Array]:
-        level, corner, valid = roots.locate(first + jnp.arange(pyramid.lanes))
-        scores, places, evaluations = _solve_tiles(component, pyramid, level, corner, roots.side)
-        slots = first * area + jnp.arange(pyramid.lanes * area)
-        scores = jnp.where(valid.transpose(2, 0, 1).reshape(-1), scores, -jnp.inf)
-        return found._replace(
-            scores=found.scores.at[slots].set(scores, mode="drop"),
-            levels=found.levels.at[slots].set(level.repeat(area), mode="drop"),
-            places=found.places.at[slots].set(places, mode="drop"),
-            evaluations=found.evaluations + evaluations,
-        )
+    def solve(tiles: jax.Array) -> tuple[jax.Array, jax.Array]:
+        level, corner, valid = roots.locate(tiles)
+        scores, places, _ = solve_tiles(component, pyramid, level, corner, roots.side)
+        scores = jnp.where(valid.reshape(area, -1).T, scores.reshape(-1, area), -jnp.inf)
+        return scores, places.reshape(len(tiles), -1)
 
-    found = Hypotheses.empty(component.geometry, roots.capacity * area)
-    return for_each_chunk(0, roots.count, pyramid.lanes, step, found)
+    found = Placements.empty(roots.capacity * area, geometry.filter_count, geometry.depth)
+    rows = found.scores.reshape(len(tiles), -1), found.places.reshape(len(tiles), -1)
+    (scores, places), ran = update_where(tiles < roots.count, solve, rows, 1, _MOST_TILES)
+    return found.replace(
+        scores=scores.reshape(-1),
+        levels=roots.tiling.locate(tiles)[0].repeat(area),
+        places=places.reshape(found.places.shape),
+        count=roots.count * area,
+        work=_work(geometry, roots.side) * ran,
+    )
 
 
 def rescore_exact(
-    component: Component, pyramid: Pyramid, found: Hypotheses, chosen: Array
-) -> Hypotheses[jax.Array]:
-    """Places the parts of the `chosen` [slots] hypotheses exactly. The others stay as they are.
-
-    Each root stays where it is. After `search_cf`, this is the method `cf-exact`.
-    """
+    component: Component, pyramid: Pyramid, roots: Tiles, found: Placements, chosen: Array
+) -> Placements:
+    """Places the parts of the `chosen` [slots] exactly. Their roots, and the others, stay."""
     chex.assert_equal_shape([chosen, found.scores])
-    found = jax.tree.map(jnp.asarray, found)
-    indices, count = compact(jnp.asarray(chosen), pyramid.lanes)
 
-    def step(first: jax.Array, exact: Hypotheses[jax.Array]) -> Hypotheses[jax.Array]:
-        slots = jax.lax.dynamic_slice_in_dim(indices, first, pyramid.lanes)
-        level, root = found.levels[slots], found.places[slots, 0]
-        scores, places, evaluations = _solve_tiles(component, pyramid, level, root, 1)
-        return exact._replace(
-            scores=exact.scores.at[slots].set(scores, mode="drop"),
-            places=exact.places.at[slots].set(places, mode="drop"),
-            evaluations=exact.evaluations + evaluations,
-        )
+    def solve(slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+        level, root = take(found.levels, slots), take(found.places, slots)[:, 0]
+        return solve_tiles(component, pyramid, level, root, 1)[:2]
 
-    return for_each_chunk(0, count, pyramid.lanes, step, found)
+    rows = jnp.asarray(found.scores), jnp.asarray(found.places)
+    (scores, places), ran = update_where(jnp.asarray(chosen), solve, rows, 1, _MOST_TILES)
+    work = found.work + _work(component.geometry, 1) * ran
+    return found.replace(scores=scores, places=places, work=work)
 
 
-def _solve_tiles(
+def exact_maps(component: Component, pyramid: Pyramid, roots: Tiles) -> jax.Array:
+    """Returns [1 view, slots, 1 + parts] each root's score, and its filters' responses."""
+    level, corner, _ = roots.locate(jnp.arange(roots.capacity))
+    solved = solve_tiles(component, pyramid, level, corner, roots.side)
+    return jnp.column_stack([solved.scores, solved.responses])[None]
+
+
+def solve_tiles(
     component: Component, pyramid: Pyramid, level: jax.Array, corner: jax.Array, side: int
-) -> tuple[jax.Array, jax.Array, int]:
-    """Solves n tiles of side x side roots, given their levels [n] and first places [n, 2].
+) -> Solved:
+    """Solves tiles of side x side roots, given their levels [tiles] and first places [tiles, 2]."""
+    geometry, sides = component.geometry, _sides(component.geometry, side)
 
-    Returns:
-        Scores [n * side²], places [n * side², parts, 2], and the number of filter evaluations.
-    """
-    geometry = component.geometry
-    n, window = len(level), geometry.window
-
-    # Down: score each filter wherever it can be, in a square that about doubles at each depth.
-    corners, sides = [corner[None]], [side]
+    # Down: score each filter wherever it can be.
+    corners = [corner[None]]
     for depth in range(1, geometry.depth):
         anchors = geometry.anchors[parts_at(depth), None]
         corners.append(2 * corners[-1].repeat(4, axis=0) + anchors - geometry.reach)
-        sides.append(2 * (sides[-1] - 1) + window)
-    values = [
+    own = [
         responses(component.filters[parts_at(depth)], pyramid, finer, corners[depth], sides[depth])
-        for depth, finer in enumerate(part_levels(pyramid, level, geometry.depth))
+        for depth, finer in enumerate(pyramid.depth_levels(level, geometry.depth))
     ]
-    evaluations = sum(value.size for value in values)
 
     # Up: each place of a parent gains the best arrangement of its subtree.
-    moves = {}
+    values, moves = own[-1], {}
     for depth in range(geometry.depth - 1, 0, -1):
-        span = 2 * sides[depth - 1] - 1
-        rows = jnp.stack([values[depth][:, y : y + span : 2] for y in range(window)], axis=1)
-        shifts = jnp.stack([rows[:, :, :, x : x + span : 2] for x in range(window)], axis=2)
-        shifts = jax.lax.optimization_barrier(shifts.reshape(4**depth, window, window, -1))
-        gains, move = place_children(component, depth, shifts)
-        gains = gains.reshape(values[depth - 1].shape)
-        values[depth - 1] = values[depth - 1] + gains
-        moves[depth] = move.reshape(4**depth, *gains.shape[1:], 2)
+        gains, move = place_children(component, depth, halved_windows(values, geometry.window))
+        values = own[depth - 1] + gains.reshape(own[depth - 1].shape)
+        moves[depth] = move.reshape(4**depth, *values.shape[1:], 2)
 
     # Down again: follow the best moves from every root.
-    tile, *root = np.indices((n, side, side)).reshape(3, -1)
+    tile, *root = np.indices((len(level), side, side)).reshape(3, -1)
     within = [jnp.stack(root, axis=-1)[None]]
+
+    def at(table: jax.Array, place: jax.Array) -> jax.Array:
+        return table[np.arange(len(table))[:, None], place[..., 0], place[..., 1], tile]
+
     for depth in range(1, geometry.depth):
         parent = within[-1].repeat(4, axis=0)
-        part = np.arange(4**depth)[:, None]
-        within.append(2 * parent + moves[depth][part, parent[..., 0], parent[..., 1], tile])
+        within.append(2 * parent + at(moves[depth], parent))
     places = jnp.concatenate(within) + jnp.concatenate(corners)[:, tile]
-    scores = values[0][0].transpose(2, 0, 1).reshape(-1) + component.bias
-    return scores, places.swapaxes(0, 1), evaluations
+    scores = values[0].transpose(2, 0, 1).reshape(-1) + component.bias
+    placed = jnp.concatenate(list(map(at, own, within)))
+    return Solved(scores, places.swapaxes(0, 1).astype(jnp.int32), placed.T)
+
+
+def _sides(geometry: Geometry, side: int) -> list[int]:
+    """Returns the places a side that each depth's filters can take under a tile of roots."""
+    return [2**d * (side - 1) + (2**d - 1) * 2 * geometry.reach + 1 for d in range(geometry.depth)]
+
+
+def _work(geometry: Geometry, side: int) -> np.ndarray:
+    places = sum(4**depth * each**2 for depth, each in enumerate(_sides(geometry, side)))
+    return FILTERED * places * math.prod(geometry.shape)

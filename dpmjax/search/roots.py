@@ -1,75 +1,50 @@
-"""Where roots may stand, and the hypotheses that a search makes of them."""
+"""Where roots may stand, planned on the host."""
 
 from collections.abc import Container
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from dpmjax._kernels.arrays import ceil_div
+from dpmjax._kernels.tiles import Tiles
 from dpmjax.features.plan import Levels, has_finer
 from dpmjax.models.hierarchy import Geometry
-from dpmjax.scoring.tiles import Tiles
+
+_FAR = 2**24
 
 
-class Hypotheses[Stored: (jax.Array, np.ndarray)](NamedTuple):
-    """Placements in preallocated slots, on the device or on the host.
+class Region(NamedTuple):
+    """A rectangle in each level: its first place [entries, 2], and the one past its last."""
 
-    Attributes:
-        scores: [slots] minus infinity where a slot is unused or its hypothesis was pruned.
-        levels: [slots] the root's entry in the table of levels.
-        places: [slots, parts, 2] each filter's top left cell.
-        partial_scores: [slots, depth] the score after each depth. Only `cf` fills it.
-        evaluations: [] how many times a filter was applied, in unused slots too.
-    """
-
-    scores: Stored
-    levels: Stored
-    places: Stored
-    partial_scores: Stored
-    evaluations: Stored
+    low: np.ndarray
+    high: np.ndarray
 
     @staticmethod
-    def empty(geometry: Geometry, slots: int) -> "Hypotheses[jax.Array]":
-        """Returns unused slots."""
-        return Hypotheses(
-            scores=jnp.full(slots, -jnp.inf, jnp.float32),
-            levels=jnp.zeros(slots, int),
-            places=jnp.zeros((slots, geometry.parts, 2), int),
-            partial_scores=jnp.full((slots, geometry.depth), -jnp.inf, jnp.float32),
-            evaluations=jnp.zeros((), int),
-        )
+    def of(levels: Levels, numbers: Container[int] | None = None) -> "Region":
+        """Returns all places of all levels, or of those that have some numbers."""
+        chosen = [numbers is None or k in numbers for k in np.asarray(levels.number).tolist()]
+        high = np.outer(chosen, [_FAR, _FAR])
+        return Region(-high, high)
+
+    def within(self, low: np.ndarray, high: np.ndarray) -> "Region":
+        """Returns the places that also lie from `low` up to `high`."""
+        return Region(np.maximum(self.low, low), np.minimum(self.high, high))
 
 
 def plan_roots(
-    geometry: Geometry,
-    levels: Levels,
-    side: int,
-    *,
-    numbers: Container[int] | None = None,
-    around: tuple[float, float] | None = None,
-    min_capacity: int = 1,
+    geometry: Geometry, levels: Levels, side: int, region: Region | None = None, places: int = 0
 ) -> Tiles:
-    """Lists the roots of every level that has all the finer ones that its parts need.
+    """Tiles a hierarchy's roots in every level that has all the finer ones that its parts need.
 
     Args:
         geometry: The component's structure.
         levels: A plan's or a pyramid's table of levels. It must be concrete, not traced.
         side: The side of a tile: `geometry.root_block` for `cf`, any for `exact`.
-        numbers: If given, the only level numbers to use.
-        around: If given, use only the 3 x 3 places that centre the root nearest this pixel (y, x).
-        min_capacity: The capacity is this times a power of two, so that few shapes occur.
+        region: If given, only the tiles that start in it. Tiles lie as in the whole level.
+        places: Leaves room for about so many, or a doubling of that, so that few shapes occur.
     """
-    usable = has_finer(levels, geometry.depth)
-    if numbers is not None:
-        usable &= [number in numbers for number in np.asarray(levels.number).tolist()]
-    grid = np.asarray(levels.grid)
-    usable &= (grid > 2).all(axis=1)
-    origin = np.zeros_like(grid) - geometry.overhang
-    end = grid - geometry.shape + geometry.overhang + 1
-    if around is not None:
-        cell_size = np.where(usable, levels.cell_size, 1)[:, None]
-        nearest = np.round(np.divide(around, cell_size) - np.divide(geometry.shape, 2))
-        origin, end = np.maximum(origin, nearest - 1), np.minimum(end, nearest + 2)
-    extent = np.maximum(end - origin, 0) * usable[:, None]
-    return Tiles.covering(origin, extent, side, min_capacity)
+    grid, first = np.asarray(levels.grid), -np.add(geometry.overhang, levels.origin)
+    snapped = (first + ceil_div(end - first, side) * side for end in region or Region.of(levels))
+    low, high = Region(*snapped).within(first, grid - geometry.shape + geometry.overhang + 1)
+    usable = has_finer(levels, geometry.depth) & (grid > 2).all(axis=1)
+    return Tiles.covering(low, np.maximum(high - low, 0) * usable[:, None], side, places)

@@ -1,121 +1,112 @@
 """Exact inference in a mixture of stars: all responses, then distance transforms."""
 
-from functools import reduce
-
+import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from dpmjax.chunks import Array, for_each_chunk, take
+from dpmjax._kernels.arrays import Array, take, total
+from dpmjax._kernels.loops import tabulate
+from dpmjax._kernels.maps import TILE, Map
+from dpmjax._kernels.pooling import first_maximum, transposed
+from dpmjax._kernels.queues import Queue, shortlist
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.models.star import PART_SIDE
-from dpmjax.queues import Queue
-from dpmjax.scoring import maps
-from dpmjax.scoring.maps import TILE
-from dpmjax.scoring.products import product_kernel
-from dpmjax.scoring.springs import Springs
-from dpmjax.search.stars.bank import NARROW_REACH, Bank, Filters
-from dpmjax.search.stars.parts import constant_stages, place_parts
-from dpmjax.search.stars.records import Candidates, Found, MapTypes, Memory, blank_memory
-from dpmjax.search.stars.responses import WholeMap
-from dpmjax.search.stars.scene import ROUNDING, Batch, Scene
+from dpmjax.scoring.springs import best_place, distance_transform
+from dpmjax.search.placements import FILTERED, Placements, Query
+from dpmjax.search.stars.bank import Bank
+from dpmjax.search.stars.parts import (
+    all_windows,
+    cells_met,
+    constant_stages,
+    filter_roots,
+    place_parts,
+)
+from dpmjax.search.stars.scene import ROUNDING, TILES_PER_BATCH, Candidates, Scene, as_placements
 from dpmjax.search.stars.sites import Sites
 
-FULL_MAPS: MapTypes = Filters(("float32",), ("float32",))
-_TAPS = 2 * NARROW_REACH + 2
-_TILES_PER_CHUNK = 2
+_PLACED_PER_CHUNK = 8
 
 
-def search_star_exact(
-    bank: Bank,
-    pyramid: Pyramid,
-    sites: Sites,
-    threshold: Array | float,
-    memory: Memory | None = None,
-) -> Found:
-    """Finds the best placement at every root place, and returns those above `threshold`."""
-    scene = Scene.of(bank, pyramid, sites)
-    memory, filtered = full_maps(scene, memory)
-    [blocks], [parts] = memory.blocks, memory.parts
-    best_gains = distance_transform(scene, parts)
+def search_star_exact(bank: Bank, pyramid: Pyramid, sites: Sites, query: Query) -> Placements:
+    """Finds the best component and placement at every root place that beats the threshold."""
+    scene, roots = Scene.of(bank, pyramid, sites), sites.roots
+    bank, (blocks, parts, cells) = scene.bank, scene.full_maps()
+    parity, limits = bank.anchors.reshape(-1, 2) % 2, (-scene.sites.padding, scene.last_places)
+    gains = distance_transform(parts, bank.springs, parity, scene.sites.anchors, *limits)
+    filters = jnp.arange(len(parity)).reshape(bank.components, bank.parts).T
 
-    def step(batch: Batch, queue: Queue[Candidates], _: None) -> tuple[Queue[Candidates], None]:
-        roots = scene.root_scores(blocks, batch)
-        totals = lax.optimization_barrier(roots + _part_sums(scene, best_gains, batch))
-        needed = jnp.maximum(reduce(jnp.maximum, totals), threshold)
-        # A caller's own features can give scores so large that a fixed margin would round away.
-        needed -= ROUNDING * jnp.clip(jnp.abs(needed), 1, 1e30)
-        # The transform keeps no arguments: only these few roots need to know where parts went.
-        queue = scene.seed(queue, batch, totals > needed, roots)
-        return place_parts(scene, queue, WholeMap(parts), constant_stages(scene, -jnp.inf))[0], None
+    def best_components(tiles: jax.Array) -> tuple[jax.Array, ...]:
+        batch = scene.batch(tiles)
+        own, shifts = scene.root_scores(blocks, batch), bank.anchors.swapaxes(0, 1) // 2
+        terms = batch.read(gains, scene.part_level(batch.level), shifts, filters)
+        totals = total([own, *(terms[:, :, part] for part in range(bank.parts))])
+        best, component = first_maximum(jnp.moveaxis(totals, 2, 0))
+        own = jnp.take_along_axis(own, component[:, :, None], 2, mode="promise_in_bounds")[:, :, 0]
+        return tuple(transposed(each, 2, 0, 1) for each in (best, component, own))
 
-    found, room, _ = scene.search(threshold, step, scene.no_placements(), memory.candidates, None)
-    counts = filtered, jnp.zeros_like(filtered)
-    return Found(*found, *counts, jnp.asarray(threshold), memory._replace(candidates=room))
+    blank = tuple(jnp.zeros((TILE, TILE), kind) for kind in (jnp.float32, int, jnp.float32))
+    tables = tabulate(best_components, roots.count, roots.capacity, TILES_PER_BATCH, blank)
+    scores, components, root_gains = (each[: roots.capacity].ravel() for each in tables)
+    level, corner, _ = roots.locate(jnp.arange(roots.capacity))
+    scores = jnp.where(jnp.arange(len(scores)) < roots.count * TILE**2, scores, -jnp.inf)
+    # A caller's own features can give scores so large that a fixed margin would round away.
+    least = query.threshold - ROUNDING * jnp.clip(jnp.abs(query.threshold), 1, 1e30)
+    chosen, floor = shortlist(scores, least, query.room)
+
+    # The transform keeps no arguments: only these few roots need to know where their parts went.
+    def place(slots: jax.Array, live: jax.Array, found: Queue) -> Queue:
+        slots = jnp.where(live, slots, 0)
+        rows = scene.in_slots(level, corner, slots, jnp.where(live, take(components, slots), 0))
+        rows = _with_best_parts(scene, parts, rows.with_root_gain(take(root_gains, slots)))
+        return found.extended(rows.placed, live & (rows.scores > query.threshold))
+
+    found = chosen.fold(place, scene.no_placements(query.room), _PLACED_PER_CHUNK)
+    return as_placements(found, FILTERED * cells, floor)
 
 
-def full_maps(scene: Scene, memory: Memory | None) -> tuple[Memory, jax.Array]:
-    """Applies every filter everywhere. Returns the maps, and how often a filter was applied."""
-    kernels = Filters(
-        *(product_kernel(scene.pyramid.cells, each) for each in scene.bank.transformed)
-    )
-    memory = memory or blank_memory(scene.bank, scene.sites, scene.pyramid.lanes, FULL_MAPS)
-    return scene.whole_maps(kernels, memory)
+def rescore_star(
+    bank: Bank, pyramid: Pyramid, sites: Sites, found: Placements, chosen: Array
+) -> Placements:
+    """Places the parts of the `chosen` [slots] anew. Their roots, and the others, stay.
 
-
-def distance_transform(scene: Scene, responses: jax.Array) -> jax.Array:
-    """Returns each part's best gain [slots, filters] from each of its anchors.
-
-    Roots are two cells apart for a part, so its anchors all have one parity along each axis, and
-    only those are computed. The transform is separable: first along rows, then along columns.
+    A root that leaves some part no place scores minus infinity.
     """
-    sites, chunk = scene.sites, _TILES_PER_CHUNK * scene.pyramid.lanes
-    springs = Springs(*(field.reshape(-1, 2) for field in scene.bank.springs))
-    parity = scene.bank.anchors.reshape(-1, 2) % 2
-    span = 2 * TILE - 1
-
-    def step(first: jax.Array, gains: jax.Array) -> jax.Array:
-        level, corner, _ = sites.anchors.locate(first + jnp.arange(chunk))
-        last = take(scene.pyramid.levels.grid, level) + sites.padding - PART_SIDE
-        reach = jnp.minimum(springs.reach.max(axis=0), last.max(axis=0) + sites.padding + PART_SIDE)
-
-        def block(shift: jax.Array, best: jax.Array) -> jax.Array:
-            places, costs, barred = [], [], []
-            for axis in (0, 1):
-                start = shift[axis] - reach[axis]
-                moves = start + jnp.arange(_TAPS)[:, None] - parity[:, axis]
-                costs.append(springs.along(axis).cost(moves))
-                places.append(2 * corner[:, axis, None] + start + jnp.arange(span + _TAPS - 1))
-                valid = (places[axis] >= -sites.padding[axis]) & (
-                    places[axis] <= last[:, axis, None]
-                )
-                barred.append(jnp.where(valid, 0, jnp.inf).astype(jnp.float32))
-            down, across = maps.slot_terms(sites.parts, level[:, None], *places)
-            down, across, costs, barred = lax.optimization_barrier((down, across, costs, barred))
-            taps = [slice(tap, tap + span, 2) for tap in range(_TAPS)]
-            by_row = reduce(jnp.maximum, (
-                take(responses, down[..., None] + across[:, None, tap])
-                - (cost + barred[1][:, None, tap, None])
-                for tap, cost in zip(taps, costs[1], strict=True)
-            ))  # fmt: skip
-            by_row = lax.optimization_barrier(by_row - barred[0][..., None, None])
-            by_tap = (by_row[:, tap] - cost for tap, cost in zip(taps, costs[0], strict=True))
-            return reduce(jnp.maximum, by_tap, best)
-
-        best = jnp.full((chunk, TILE, TILE, responses.shape[1]), -jnp.inf, jnp.float32)
-        best = lax.optimization_barrier(scene.fold_blocks(2 * reach + 2, _TAPS, block, best))
-        best = lax.optimization_barrier(maps.in_z_order(best)).reshape(-1, responses.shape[1])
-        return lax.dynamic_update_slice_in_dim(gains, best, first * TILE**2, 0)
-
-    gains = jnp.zeros(((sites.anchors.capacity + chunk) * TILE**2, responses.shape[1]), jnp.float32)
-    return for_each_chunk(0, sites.anchors.count, chunk, step, gains)
+    chex.assert_shape(found.places, (len(chosen), 1 + bank.parts, 2))
+    scene, slots = Scene.of(bank, pyramid, sites), jnp.arange(len(chosen))
+    rows = scene.candidates(slots, found.views, found.levels, found.places[:, 0])
+    queue = Queue.empty(rows, len(slots)).extended(rows, jnp.asarray(chosen))
+    stages = constant_stages(scene, -jnp.inf)
+    queue, known = filter_roots(scene, queue, scene.exact_parts.start(), stages)
+    (placed, count), known = place_parts(scene, queue, known, stages)
+    targets = jnp.where(jnp.arange(len(placed.slot)) < count, placed.slot, len(slots))
+    found = found.replace(scores=jnp.where(chosen, -jnp.inf, found.scores))
+    new = {
+        name: jnp.asarray(found.rows[name]).at[targets].set(column, mode="drop")
+        for name, column in placed.placed.items()
+    }
+    return found.replace(**new, work=found.work + FILTERED * cells_met(known))
 
 
-def _part_sums(scene: Scene, best_gains: jax.Array, batch: Batch) -> jax.Array:
-    """Adds up the best gains of each root's parts, to [components, slots of the batch]."""
-    bank = scene.bank
-    level = jnp.maximum(take(scene.pyramid.levels.finer, batch.level), 0)
-    corners = batch.corner + bank.anchors[:, :, None] // 2
-    filters = jnp.arange(best_gains.shape[1]).reshape(bank.components, bank.parts, 1)
-    gains = maps.read_tiles(best_gains, scene.sites.anchors, level, corners, filters)
-    return maps.as_slots(reduce(jnp.add, (gains[:, part] for part in range(bank.parts))))
+def star_maps(bank: Bank, pyramid: Pyramid, sites: Sites) -> jax.Array:
+    """Returns [components, slots, 2 + parts] each root's score, and its filters' responses."""
+    scene = Scene.of(bank, pyramid, sites)
+    (blocks, parts, _), batch = scene.full_maps(), scene.batch(jnp.arange(sites.roots.capacity))
+    roots = scene.root_sums(blocks, batch).transpose(2, 3, 0, 1).reshape(bank.components, -1)
+    slots = jnp.arange(roots.shape[1])
+
+    def of_component(component: jax.Array, root: jax.Array) -> jax.Array:
+        rows = scene.in_slots(*batch[:2], slots, jnp.full_like(slots, component))
+        window = all_windows(scene, rows)
+        # The best places are constant near the weights, so gradients need not follow the search.
+        gain, place = best_place(*jax.lax.stop_gradient((parts, window)))
+        own = parts.read(window.level, *place.T[:, None], window.filter)[0, 0]
+        cost = jnp.where(gain > -jnp.inf, window.springs.cost(place - window.anchor).sum(1), jnp.inf)
+        gains = (own - cost).reshape(len(slots), -1).sum(axis=1) + scene.bias(component, rows.level)
+        return jnp.column_stack([root + gains, root, own.reshape(len(slots), -1)])
+
+    return jax.lax.map(lambda each: of_component(*each), (jnp.arange(len(roots)), roots))
+
+
+def _with_best_parts(scene: Scene, parts: Map, rows: Candidates) -> Candidates:
+    gain, place = best_place(parts, all_windows(scene, rows))
+    gains = jnp.concatenate([rows.gains[:, :1], gain.reshape(len(rows.slot), -1)], axis=1)
+    return rows._replace(gains=gains, low=place.reshape(rows.low.shape))

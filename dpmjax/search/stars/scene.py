@@ -1,48 +1,92 @@
 """What every search of a star works on: candidates, taken a batch of root tiles at a time.
 
-A batch's queues have room for every root of every component in it, so none can overflow, and their
-size does not depend on the photo's.
+A batch's queues have room for every root of every component in it, so none can overflow.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Callable
-from functools import reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from dpmjax.chunks import Array, ceil_div, compact, for_each_chunk, take
+from dpmjax._kernels.arrays import Array, take, total, unravel
+from dpmjax._kernels.loops import chunk_size, for_each_chunk, repeat
+from dpmjax._kernels.maps import TILE, Kernel, Map, fill_maps
+from dpmjax._kernels.on_demand import OnDemand
+from dpmjax._kernels.queues import Queue
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.star import PART_SIDE
-from dpmjax.queues import Queue, empty_queue
-from dpmjax.scoring import maps
-from dpmjax.scoring.maps import TILE, Z_ORDER
+from dpmjax.scoring.filters import response_kernel
+from dpmjax.search.placements import Placements
 from dpmjax.search.stars.bank import Bank, Filters
-from dpmjax.search.stars.records import (
-    CANDIDATES_PER_CHUNK,
-    TILES_PER_BATCH,
-    Candidates,
-    Memory,
-    Placements,
-)
 from dpmjax.search.stars.sites import Sites
 
 # Sums in another order round differently. Whatever is this near a threshold is not pruned.
 ROUNDING = 1e-4
-_GROUP = 16
+TILES_PER_BATCH = 32
+_MOST_TILES = 1024  # At once on an accelerator, which bounds its memory.
+
+
+class Candidates(NamedTuple):
+    """Roots of one component each, with what is known of their parts.
+
+    Attributes:
+        slot: [n] the root's number in its batch: tile after tile, each row by row.
+        component: [n].
+        level: [n] the root's entry in the table of levels.
+        root: [n, 2] its top left cell.
+        gains: [n, 1 + parts] what the root with the bias, and each part less its move, adds to the
+            score. Until a filter has been applied this is an upper bound, or zero.
+        low: [n, parts, 2] the first place that each part may still take.
+        high: [n, parts, 2] the last. Once a part is placed, both are its place.
+    """
+
+    slot: jax.Array
+    component: jax.Array
+    level: jax.Array
+    root: jax.Array
+    gains: jax.Array
+    low: jax.Array
+    high: jax.Array
+
+    @property
+    def scores(self) -> jax.Array:
+        """[n] the sum of the gains, in the same order for every method."""
+        return total(self.gains[:, term] for term in range(self.gains.shape[1]))
+
+    @property
+    def placed(self) -> dict[str, jax.Array]:
+        """The rows of `Placements`, once all the parts are placed."""
+        return {
+            "scores": self.scores,
+            "views": self.component,
+            "levels": self.level,
+            "places": jnp.concatenate([self.root[:, None], self.low], axis=1),
+            "partial_scores": jnp.stack(list(itertools.accumulate(self.gains.T)), axis=1),
+        }
+
+    def with_root_gain(self, gain: jax.Array) -> "Candidates":
+        """Returns them with other gains [n] of their roots."""
+        return self._replace(gains=jnp.concatenate([gain[:, None], self.gains[:, 1:]], axis=1))
 
 
 class Batch(NamedTuple):
     """Some tiles of roots: each one's level [tiles], first place [tiles, 2] and validity.
 
-    `valid` [components, slots] says where each component's root may stand.
+    `valid` [8, 8, components, tiles] says where each component's root may stand.
     """
 
     level: jax.Array
     corner: jax.Array
     valid: jax.Array
+
+    def read(self, values: Map, level: jax.Array, shift: jax.Array, filters: Array) -> jax.Array:
+        """Returns [8, 8, ..., tiles] for `filters` [...] at `shift` [..., 2] from each root."""
+        steps = jnp.arange(TILE).reshape(-1, *[1] * shift.ndim)
+        y, x = (self.corner[:, axis] + shift[..., axis, None] + steps for axis in (0, 1))
+        return values.read(level, y, x, jnp.asarray(filters)[..., None])
 
 
 class Scene(NamedTuple):
@@ -55,188 +99,149 @@ class Scene(NamedTuple):
     @staticmethod
     def of(bank: Bank, pyramid: Pyramid, sites: Sites) -> "Scene":
         """Returns a scene whose arrays can be indexed by traced values."""
-        return jax.tree.map(jnp.asarray, Scene(bank, pyramid, sites))
-
-    @property
-    def chunk(self) -> int:
-        """The candidates that one step of a loop takes."""
-        return CANDIDATES_PER_CHUNK * self.pyramid.lanes
+        bank, pyramid, sites = jax.tree.map(jnp.asarray, (bank, pyramid, sites))
+        if bank.springs.wide:
+            # Stopping where no response can pay for the move leaves the search exact.
+            cells = pyramid.cells
+            used = jnp.where(jnp.arange(len(cells))[:, None] < pyramid.used_cells, cells, cells[-1])
+            spread = abs(bank.filters.parts.weights) * jnp.ptp(used, axis=0)
+            reach = bank.springs.useful_reach(spread.sum(axis=(1, 2, 3))[:, None], PART_SIDE)
+            bank = dataclasses.replace(bank, springs=dataclasses.replace(bank.springs, reach=reach))
+        return Scene(bank, pyramid, sites)
 
     @property
     def batch_tiles(self) -> int:
         """The tiles of roots in a batch."""
-        return TILES_PER_BATCH * self.pyramid.lanes
+        return chunk_size(self.sites.roots.capacity, TILES_PER_BATCH, _MOST_TILES)
 
     @property
-    def block_owners(self) -> jax.Array:
-        """[components, blocks] 1 where a block is of a component's root, and else 0."""
-        first, numbers = self.bank.first_blocks[:, None], jnp.arange(len(self.bank.block_offsets))
-        return jnp.asarray((first[:-1] <= numbers) & (numbers < first[1:]), jnp.float32)
+    def last_places(self) -> jax.Array:
+        """[entries, 2] the last place that a part may take in each level."""
+        return jnp.asarray(self.pyramid.levels.grid + self.sites.padding - PART_SIDE)
 
-    def fold_blocks[State](
-        self, extents: Array, side: int, step: Callable[[jax.Array, State], State], state: State
-    ) -> State:
-        """Folds `step(shift [2], state)` over square blocks that cover all `extents` [..., 2].
+    @property
+    def exact_parts(self) -> OnDemand:
+        """The parts' full responses, to be computed where they are needed."""
+        bank, (cells, storage) = self.bank, (self.pyramid.cells, self.pyramid.storage)
+        return OnDemand(bank.filters.parts, cells, storage, self.sites.parts, bank.components)
 
-        One block covers any window of a model that is not wide, and then there is no loop.
-        """
-        if not self.bank.wide:
-            return step(jnp.zeros(2, int), state)
-        rows, columns = ceil_div(jnp.maximum(extents.reshape(-1, 2).max(axis=0), 0), side)
+    def maps(
+        self, kernels: Filters[Kernel], count: int = 1
+    ) -> tuple[list[Map], list[Map], jax.Array]:
+        """Returns `count` maps of the root blocks, as many of the parts, and the cells met."""
+        places, sizes = (self.sites.blocks, self.sites.parts), self.bank.filters
+        filled, cells = [], jnp.zeros((), jnp.float32)
+        for kernel, tiles, (filters, _) in zip(kernels, places, sizes, strict=True):
+            maps, ran = fill_maps(kernel, self.pyramid.storage, tiles, len(filters), count)
+            filled.append(maps)
+            cells += ran * float(len(filters) * PART_SIDE**2)
+        return filled[0], filled[1], cells
 
-        def one(block: jax.Array, state: State) -> State:
-            return step(side * jnp.stack(jnp.divmod(block, columns)), state)
+    def full_maps(self) -> tuple[Map, Map, jax.Array]:
+        """Is `maps` with the full filters."""
+        kernels = (response_kernel(each, self.pyramid.cells) for each in self.bank.filters)
+        [blocks], [parts], cells = self.maps(Filters(*kernels))
+        return blocks, parts, cells
 
-        return lax.fori_loop(0, rows * columns, one, state)
+    def batch(self, tiles: jax.Array) -> Batch:
+        """Returns some numbered tiles [n] of roots."""
+        level, corner, inside = self.sites.roots.locate(tiles)
+        low, high = (take(ends, level).T - corner.T[:, None] for ends in self.sites[1:3])
+        steps = jnp.arange(TILE)[:, None, None, None]
+        down, across = ((low <= steps) & (steps <= high)).swapaxes(0, 1)
+        return Batch(level, corner, down[:, None] & across & inside[:, :, None])
 
-    def whole_maps(self, kernels: Filters[maps.Kernel], memory: Memory) -> tuple[Memory, jax.Array]:
-        """Fills the maps of root blocks and of parts, and counts how often a filter was applied."""
-        blocks, block_places = maps.fill_map(
-            memory.blocks, kernels.blocks, self.pyramid, self.sites.blocks
-        )
-        parts, part_places = maps.fill_map(
-            memory.parts, kernels.parts, self.pyramid, self.sites.parts
-        )
-        applied = block_places * blocks[0].shape[1] + part_places * parts[0].shape[1]
-        return memory._replace(blocks=blocks, parts=parts), applied
+    def sum_blocks(
+        self, components: jax.Array, term: Callable[[jax.Array], jax.Array], start: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Adds `term(blocks)` over the roots of some components. Also returns how many terms ran."""
+        first, end = (take(self.bank.first_blocks, components + shift) for shift in (0, 1))
 
-    def root_sums(self, blocks: jax.Array, batch: Batch) -> jax.Array:
-        """Adds up a map of root blocks [slots, blocks] to [components, slots of the batch]."""
-        first, end = self.bank.first_blocks[:-1], self.bank.first_blocks[1:]
+        def add(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple:
+            value = term(jnp.minimum(first + number, end - 1))
+            return state[0] + jnp.where(first + number < end, value, 0), state[1] + 1
 
-        def add(number: jax.Array, sums: jax.Array) -> jax.Array:
-            block = jnp.minimum(first + number, end - 1)
-            # Each block's value comes from the place that is its offset away from the root's.
-            corners = batch.corner + take(self.bank.block_offsets, block)[:, None]
-            values = maps.read_tiles(
-                blocks, self.sites.blocks, batch.level, corners, block[:, None]
-            )
-            return sums + jnp.where((first + number < end)[:, None, None, None], values, 0)
+        return repeat(jnp.max(end - first), add, (start, jnp.zeros((), int)), self.bank.most_blocks)
 
-        shape = self.bank.components, self.batch_tiles, TILE, TILE
-        sums = lax.fori_loop(0, jnp.max(end - first), add, jnp.zeros(shape, blocks.dtype))
-        return maps.as_slots(sums)
+    def root_sums(self, blocks: Map, batch: Batch) -> jax.Array:
+        """Adds up a map of root blocks to [8, 8, components, tiles]."""
 
-    def root_scores(self, blocks: jax.Array, batch: Batch) -> jax.Array:
+        def term(block: jax.Array) -> jax.Array:
+            offsets = take(self.bank.block_offsets, block[:, 0])
+            return batch.read(blocks, batch.level, offsets, block[:, 0])
+
+        start = jnp.zeros(batch.valid.shape, jnp.float32)
+        return self.sum_blocks(jnp.arange(self.bank.components)[:, None], term, start)[0]
+
+    def root_scores(self, blocks: Map, batch: Batch) -> jax.Array:
         """Is `root_sums` plus the bias, and minus infinity where a root may not stand."""
         bias = self.bias(jnp.arange(self.bank.components)[:, None], batch.level)
-        scores = self.root_sums(blocks, batch) + bias.repeat(TILE**2, axis=1)
-        return lax.optimization_barrier(jnp.where(batch.valid, scores, -jnp.inf))
+        return jnp.where(batch.valid, self.root_sums(blocks, batch) + bias, -jnp.inf)
 
     def bias(self, component: jax.Array, level: jax.Array) -> jax.Array:
         """Returns the bias of components at levels, which broadcast."""
         finest, other = (take(self.bank.biases[:, octave], component) for octave in (0, 1))
         return jnp.where(take(self.sites.octave, level) <= self.bank.finest_octave, finest, other)
 
-    def with_all_moves(self, rows: Candidates, side: int = 1) -> Candidates:
-        """Allows each part every valid place within reach of a square of roots."""
-        anchors = 2 * rows.root[:, None] + take(self.bank.anchors, rows.component)
-        reach = take(self.bank.springs.reach, rows.component)
-        grid = take(self.pyramid.levels.grid, self.part_level(rows))[:, None]
-        return rows._replace(
-            low=jnp.maximum(anchors - reach, -self.sites.padding),
-            high=jnp.minimum(
-                anchors + 2 * (side - 1) + reach, grid + self.sites.padding - PART_SIDE
-            ),
-        )
-
-    def part_level(self, rows: Candidates) -> jax.Array:
-        """Returns the level [n] of the candidates' parts."""
-        return jnp.maximum(take(self.pyramid.levels.finer, rows.level), 0)
-
-    def seed(
-        self,
-        queue: Queue[Candidates],
-        batch: Batch,
-        chosen: jax.Array,
-        gains: jax.Array,
-    ) -> Queue[Candidates]:
-        """Refills a queue with the `chosen` roots. Both arrays are [components, slots]."""
-        # Most roots are not chosen, so look only into the groups that hold one.
-        groups = lax.optimization_barrier(chosen).reshape(-1, _GROUP)
-        size = self.chunk * 8 // _GROUP
-        occupied = Queue(*compact(reduce(jnp.logical_or, groups.T), size))
-
-        def list_roots(group: jax.Array, live: jax.Array, roots: Queue) -> Queue:
-            numbers = group[:, None] * _GROUP + jnp.arange(_GROUP)
-            keep = take(groups, jnp.minimum(group, len(groups) - 1)) & live[:, None]
-            return roots.extended(numbers.reshape(-1), keep.reshape(-1))
-
-        roots = occupied.fold(
-            size, list_roots, empty_queue(jnp.zeros(chosen.size + size * _GROUP, int))
-        )
-
-        def add(numbers: jax.Array, live: jax.Array, queue: Queue[Candidates]) -> Queue[Candidates]:
-            numbers = jnp.where(live, numbers, 0)
-            rows = self.candidates(batch, *jnp.divmod(numbers, chosen.shape[1]))
-            rows = rows._replace(gains=rows.gains.at[:, 0].set(take(gains.reshape(-1), numbers)))
-            return queue.extended(rows, live)
-
-        return roots.fold(self.chunk, add, queue.cleared())
+    def part_level(self, level: jax.Array) -> jax.Array:
+        """Returns the level of the parts, given the root's."""
+        return self.pyramid.depth_levels(level, 2)[1]
 
     def candidates(
-        self, batch: Batch, component: jax.Array, slot: jax.Array, side: int = 1
+        self, slot: Array, component: Array, level: Array, root: Array, side: int = 1
     ) -> Candidates:
-        """Returns the squares of roots that start at some slots [n] of a batch, with no gains."""
-        tile, within = jnp.divmod(slot, TILE**2)
-        root = take(batch.corner, tile) + take(Z_ORDER, within)
-        gains = jnp.zeros((len(slot), 1 + self.bank.parts), jnp.float32)
-        rows = Candidates(slot, component, take(batch.level, tile), root, gains, root, root)
-        return self.with_all_moves(lax.optimization_barrier(rows), side)
+        """Returns squares of roots with no gains, whose parts may take any valid place in reach."""
+        slot, component, level, root = (jnp.int32(a) for a in (slot, component, level, root))
+        bank, gains = self.bank, jnp.zeros((len(slot), 1 + self.bank.parts), jnp.float32)
+        anchors = 2 * root[:, None] + take(bank.anchors, component)
+        reach = take(bank.springs.reach.reshape(bank.anchors.shape), component)
+        last = take(self.last_places, self.part_level(level))[:, None]
+        low = jnp.maximum(anchors - reach, -self.sites.padding)
+        high = jnp.minimum(anchors + 2 * (side - 1) + reach, last)
+        return Candidates(slot, component, level, root, gains, low, high)
+
+    def in_slots(
+        self, level: jax.Array, corner: jax.Array, slot: jax.Array, component: Array, side: int = 1
+    ) -> Candidates:
+        """Is `candidates` at slots [n] of the tiles that have some levels and first places."""
+        tile, within = unravel(slot, TILE**2).T
+        root = take(corner, tile) + unravel(within, TILE)
+        return self.candidates(slot, component, take(level, tile), root, side)
+
+    def no_candidates(self, depth: int = 0) -> Queue[Candidates]:
+        """Returns room for all the squares of 2^depth roots a side in a batch."""
+        zero = jnp.zeros(1, int)
+        room = self.bank.components * self.batch_tiles * TILE**2 // 4**depth
+        return Queue.empty(self.candidates(zero, zero, zero, jnp.zeros((1, 2), int)), room)
+
+    def no_placements(self, room: int | None = None) -> Queue[dict[str, jax.Array]]:
+        """Returns room for so many, and at most one at every root place."""
+        places, filters = self.sites.roots.capacity * TILE**2, 1 + self.bank.parts
+        return Queue.empty(Placements.empty(1, filters, filters).rows, min(room or places, places))
 
     def search[State](
         self,
-        threshold: Array | float,
+        threshold: Array,
         step: Callable[[Batch, Queue[Candidates], State], tuple[Queue[Candidates], State]],
-        found: Queue[Placements[jax.Array]],
-        room: Candidates,
+        found: Queue,
         state: State,
-    ) -> tuple[Queue[Placements[jax.Array]], Candidates, State]:
+    ) -> tuple[Queue, State]:
         """Runs `step(batch, spare queue, state)` on each batch. It returns placed candidates.
 
-        Returns:
-            The best component at each root place, where it beats `threshold`; the queue's memory,
-            which was `room`; and the state.
+        Refills `found` with the best component at each root place, where it beats `threshold`.
         """
+        roots, size = self.sites.roots, self.batch_tiles
 
         def one(first: jax.Array, carried: tuple) -> tuple:
             found, queue, state = carried
-            queue, state = step(self._batch(first), queue, state)
+            queue, state = step(self.batch(first + jnp.arange(size)), queue, state)
             return self._collect(found, queue, threshold), queue, state
 
-        start = found.cleared(), empty_queue(room), state
-        found, queue, state = for_each_chunk(
-            0, self.sites.roots.count, self.batch_tiles, one, start
-        )
-        return found, queue.rows, state
+        start = found.cleared(), self.no_candidates(), state
+        found, _, state = for_each_chunk(roots.count, roots.capacity, size, one, start)
+        return found, state
 
-    def no_placements(self) -> Queue[Placements[jax.Array]]:
-        """Returns room for a placement at every root place."""
-        size, filters = self.sites.roots.capacity * TILE**2 + self.chunk, 1 + self.bank.parts
-        scores, gains = (jnp.zeros((size, *shape), jnp.float32) for shape in [(), (filters,)])
-        components, levels, places = (jnp.zeros((size, *s), int) for s in [(), (), (filters, 2)])
-        return empty_queue(Placements(scores, components, levels, places, gains))
-
-    def _batch(self, first: jax.Array) -> Batch:
-        tiles = self.sites.roots
-        level, tile, exists = tiles.tiling.locate(first + jnp.arange(self.batch_tiles))
-        corner = take(tiles.origin, level) + tile * TILE
-        low = self.sites.first_root[:, None] - corner
-        high = take(self.sites.last_root, level).swapaxes(0, 1) - corner
-        level, corner, low, high, exists = lax.optimization_barrier(
-            (level, corner, low, high, exists)
-        )
-        valid = exists[:, None]
-        for axis, within in enumerate(np.ascontiguousarray(Z_ORDER.T)):
-            valid &= (low[..., axis, None] <= within) & (within <= high[..., axis, None])
-        return Batch(level, corner, lax.optimization_barrier(valid.reshape(len(valid), -1)))
-
-    def _collect(
-        self,
-        found: Queue[Placements[jax.Array]],
-        queue: Queue[Candidates],
-        threshold: Array | float,
-    ) -> Queue[Placements[jax.Array]]:
+    def _collect(self, found: Queue, queue: Queue[Candidates], threshold: Array) -> Queue:
         """Appends the best of the components at each root, and of equal ones the first."""
 
         def note(rows: Candidates, live: jax.Array, table: jax.Array) -> jax.Array:
@@ -244,10 +249,17 @@ class Scene(NamedTuple):
             return table.at[slot, rows.component].set(rows.scores, mode="drop")
 
         shape = self.batch_tiles * TILE**2, self.bank.components
-        table = queue.fold(self.chunk, note, jnp.full(shape, -jnp.inf, jnp.float32))
+        table = queue.fold(note, jnp.full(shape, -jnp.inf, jnp.float32))
 
         def add(rows: Candidates, live: jax.Array, found: Queue) -> Queue:
             wins = take(table, rows.slot).argmax(axis=1) == rows.component
-            return found.extended(rows.placements, live & wins & (rows.scores > threshold))
+            return found.extended(rows.placed, live & wins & (rows.scores > threshold))
 
-        return queue.fold(self.chunk, add, found)
+        return queue.fold(add, found)
+
+
+def as_placements(found: Queue, work: Array, floor: Array | float = -jnp.inf) -> Placements:
+    """Returns a queue of `Candidates.placed` as the result of a search."""
+    scores = jnp.where(jnp.arange(found.capacity) < found.count, found.rows["scores"], -jnp.inf)
+    rows = found.rows | {"scores": scores}
+    return Placements(**rows, count=found.count, floor=jnp.float32(floor), work=work)

@@ -4,23 +4,20 @@ As in voc-release5, each level is padded by the largest root's size. A filter mu
 padded level, and so must the smallest filter if put at any of a root's anchors.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dpmjax.chunks import Array, ceil_div
+from dpmjax._kernels.arrays import Array, ceil_div
+from dpmjax._kernels.maps import TILE, plan_map
+from dpmjax._kernels.tiles import Tiles
 from dpmjax.features.plan import Levels
 from dpmjax.models.star import PART_SIDE, StarGeometry
-from dpmjax.scoring.maps import TILE, plan_map
-from dpmjax.scoring.tiles import Tiles
+from dpmjax.search.roots import Region
 
-# Pixels of a photo for each tile of roots, of root blocks, of anchors and of parts, with room for
-# the coarser octaves and the padding of any usual model.
-_PIXELS_PER_TILE = np.array([1400, 1900, 1100, 570])
-# Padding grows only with a photo's sides, so its pixels past the first so many need less room.
-_PADDED_PIXELS = 2_700_000
-_FURTHER_PIXELS_PER_TILE = np.array([2700, 2700, 2700, 690])
+# Pixels of a photo for each place of a root, of an anchor and of a part, over all octaves.
+_PIXELS_PER_PLACE = np.array([36, 28, 11])
 
 
 class Sites(NamedTuple):
@@ -28,7 +25,7 @@ class Sites(NamedTuple):
 
     Attributes:
         roots: The places where some component's root may stand.
-        first_root: [components, 2] the first place of each root, in any level.
+        first_root: [entries, components, 2] the first place of each root.
         last_root: [entries, components, 2] the last. It is less where the component skips a level.
         octave: [entries] 0 where cells have from 8 up to 16 pixels, and 1 more for each doubling.
         blocks: The map of the roots' blocks.
@@ -50,8 +47,7 @@ class Sites(NamedTuple):
 def plan_sites(
     geometries: Sequence[StarGeometry],
     levels: Levels,
-    *,
-    numbers: Sequence[Container[int]] | None = None,
+    regions: Sequence[Region] | None = None,
     pixels: int = 0,
 ) -> Sites:
     """Plans a model's places in every level that has one an octave finer.
@@ -59,10 +55,10 @@ def plan_sites(
     Args:
         geometries: The structure of each component.
         levels: A plan's or a pyramid's table of levels. It must be concrete, not traced.
-        numbers: If given, the only level numbers for each component's root.
+        regions: If given, the only places for each component's root.
         pixels: Leaves room for a photo of this size, so that few array shapes occur.
     """
-    number, grid, _, finer, _ = map(np.asarray, levels)
+    number, grid, finer = map(np.asarray, (levels.number, levels.grid, levels.finer))
     shapes = np.array([each.shape for each in geometries])
     anchors = np.array([each.anchors for each in geometries])
     padding, smallest = shapes.max(axis=0), np.minimum(shapes.min(axis=0), PART_SIDE)
@@ -72,27 +68,26 @@ def plan_sites(
         grid[:, None] + padding - shapes,
         (grid[finer, None] + padding - smallest - anchors.max(axis=1)) // 2,
     )
+    low, high = np.stack(regions or [Region.of(levels)], axis=2)
+    first, last = np.maximum(first, low), np.minimum(last, high - 1)
     used = ((finer >= 0) & (grid > 2).all(axis=1))[:, None] & (last >= first).all(axis=2)
-    if numbers is not None:
-        used &= [[each in wanted for wanted in numbers] for each in number.tolist()]
-    last = np.where(used[..., None], last, first.min() - 1)
+    origin = np.min(first, axis=1, where=used[..., None], initial=first.max())
+    last = np.where(used[..., None], last, origin[:, None] - 1)
+    first = np.where(used[..., None], first, origin[:, None])
     has_roots = used.any(axis=1, keepdims=True)
     part_grid = np.zeros_like(grid)
     part_grid[finer[has_roots[:, 0]]] = grid[finer[has_roots[:, 0]]]
 
-    further = max(pixels - _PADDED_PIXELS, 0)
-    room = (pixels - further) // _PIXELS_PER_TILE + further // _FURTHER_PIXELS_PER_TILE
-    roots, blocks, halves, parts = room.clip(min=1).tolist()
+    roots, halves, parts = (pixels // _PIXELS_PER_PLACE).tolist()
     start = -padding // 2
     half_extent = ((part_grid + padding - smallest) // 2 + 1 - start) * (part_grid > 0)
-    origin = first.min(axis=0)
     per_octave = np.max(number - number[finer], where=finer >= 0, initial=1)
     return Sites(
         roots=Tiles.covering(origin, (last.max(axis=1) + 1 - origin) * has_roots, TILE, roots),
         first_root=first.astype(np.int32),
         last_root=last.astype(np.int32),
-        octave=number // per_octave,
-        blocks=plan_map(grid * has_roots, blocks),
+        octave=(number // per_octave).astype(np.int32),
+        blocks=plan_map(grid * has_roots, roots),
         parts=plan_map(part_grid, parts),
         padding=padding.astype(np.int32),
         anchors=Tiles.covering(start, half_extent, TILE, halves),

@@ -5,140 +5,113 @@ for each part, the rectangle of part nodes that can still hold its best place. A
 nodes is bounded, and those that survive are split, until they are single roots.
 """
 
-import dataclasses
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from dpmjax.chunks import Array, ceil_div, only_if, take
-from dpmjax.queues import Queue, empty_queue
-from dpmjax.scoring.maps import DEPTH, TILE, Z_ORDER, slot_terms
-from dpmjax.scoring.springs import Springs
-from dpmjax.search.stars.bank import NARROW_REACH
-from dpmjax.search.stars.records import Candidates, blank_candidates
-from dpmjax.search.stars.responses import WholeMap
-from dpmjax.search.stars.scene import ROUNDING, Batch, Scene
+from dpmjax._kernels.arrays import Array, ceil_div, take, unravel
+from dpmjax._kernels.loops import only_if
+from dpmjax._kernels.maps import TILE, TILE_DEPTH, Map
+from dpmjax._kernels.pooling import NARROW_REACH, enclosing, maximum, over_blocks, transposed
+from dpmjax._kernels.queues import Queue
+from dpmjax.scoring.springs import Window, lower_gain, upper_gain
+from dpmjax.search.stars.parts import all_windows, part_window
+from dpmjax.search.stars.scene import ROUNDING, Batch, Candidates, Scene
 
-Admits = Callable[[Candidates], jax.Array]
+_QUADRANTS = np.indices((2, 2), np.int32).reshape(2, -1).T
 
 
 class PartTrees(NamedTuple):
-    """For each depth from the leaves up, maps [slots / 4^depth, filters] of part nodes.
+    """For each depth from the leaves up, a map of the parts' nodes.
 
     Attributes:
         upper: At least the score of any place in a node.
         lower: At most the score of any. Without it, Eq. 17 prunes nothing.
-        unit: What a value of 1 stands for.
     """
 
-    upper: list[jax.Array]
-    lower: list[jax.Array] | None
-    unit: Array | float
+    upper: list[Map]
+    lower: list[Map]
 
     @staticmethod
-    def of(upper: jax.Array, lower: jax.Array | None, unit: Array | float = 1.0) -> "PartTrees":
-        """Builds the trees from bounds [slots, filters] on each place."""
-        return PartTrees(
-            _tree(upper, jnp.maximum, 0),
-            None if lower is None else _tree(lower, jnp.minimum, 0),
-            unit,
-        )
+    def of(upper: Map, lower: Map | None = None) -> "PartTrees":
+        """Builds the trees from bounds on each place."""
+        trees = PartTrees([upper], [lower] if lower else [])
+        for tree, combine in zip(trees, (jnp.maximum, jnp.minimum), strict=True):
+            while 0 < len(tree) <= TILE_DEPTH:
+                tree.append(tree[-1].pooled(combine))
+        return trees
+
+
+def bound_windows(
+    trees: PartTrees, depth: int, window: Window, slack: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Bounds what parts gain for squares of 2^depth roots a side, by nodes of as many places.
+
+    A node is dropped when its μ is under the largest λ, or further under the largest μ than the
+    `slack(largest μ)` that its square has to spare.
+
+    Returns:
+        The largest μ [n], and the first and last places [n, 2] of the nodes that are left.
+    """
+    side, origin = 2**depth, trees.upper[0].tiles.origin[0]
+    count = ceil_div(2 * (side - 1 + NARROW_REACH), side) + 1
+    start = window.low - (window.low - origin) % side
+    extents, wide = window.high - start + 1, window.springs.wide
+    springs, near, low, high, start = jax.tree.map(
+        lambda array: transposed(array)[:, None],
+        (window.springs, window.anchor, window.low, window.high, start),
+    )
+
+    def block(shift: jax.Array) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array]]:
+        """Returns μ and λ [count, count, n], and the nodes' ends [2, count, n]."""
+        corner = start + shift[:, None, None] + side * jnp.arange(count)[:, None]
+        places = jnp.maximum(corner, low), jnp.minimum(corner + side - 1, high)
+        gains = [
+            gain(scores, springs, places, (near, near + 2 * (side - 1)))
+            for gain, tree in zip((upper_gain, lower_gain), trees, strict=True)
+            if tree
+            for scores in [tree[depth].read(window.level, corner[0], corner[1], window.filter)]
+        ]
+        return gains, places
+
+    only = None if wide else block(jnp.zeros(2, int))
+
+    def largest(shift: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
+        tops = [maximum(maximum(gains)) for gains in (only or block(shift))[0]]
+        return [*map(jnp.maximum, best, tops), *best[len(tops) :]]
+
+    nothing = jnp.full(len(window.level), -jnp.inf, jnp.float32)
+    best_mu, best_lambda = over_blocks(extents, count * side, wide, largest, [nothing, nothing])
+    needed = jnp.maximum(jnp.minimum(best_lambda, best_mu), best_mu - slack(best_mu)) - ROUNDING
+
+    def enclose(shift: jax.Array, box: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (mu, *_), places = only or block(shift)
+        return enclosing(mu, needed, places, box)
+
+    first, last = over_blocks(extents, count * side, wide, enclose, (high[:, 0], low[:, 0]))
+    return best_mu, first.T, last.T
 
 
 def bound_nodes(
-    scene: Scene,
-    trees: PartTrees,
-    depth: int,
-    threshold: Array | float,
-    rows: Candidates,
-    live: jax.Array,
+    scene: Scene, trees: PartTrees, depth: int, threshold: Array, rows: Candidates, live: jax.Array
 ) -> tuple[Candidates, jax.Array]:
-    """Bounds squares of 2^depth roots a side against part nodes of as many places a side.
+    """Returns squares of roots with `bound_windows` of all parts, and which can reach `threshold`."""
+    parts, needed = scene.bank.parts, _of_component(scene, threshold, rows) - ROUNDING
 
-    Each part's gain becomes the largest μ (Eq. 16) of its nodes. A part node is dropped when its μ
-    is under the largest λ (Eq. 17), or too low for the square to reach the threshold.
+    def with_gains(mu: jax.Array) -> Candidates:
+        return rows._replace(gains=jnp.concatenate([rows.gains[:, :1], mu.reshape(-1, parts)], 1))
 
-    Returns:
-        The nodes with those gains and smaller rectangles, and whether each can reach the threshold.
-    """
-    bank, side = scene.bank, 2**depth
-    count = ceil_div(2 * (side - 1 + NARROW_REACH), side) + 1
-    rows = lax.optimization_barrier(rows)
+    def slack(mu: jax.Array) -> jax.Array:
+        return (with_gains(mu).scores - needed).repeat(parts)
 
-    def by_axis(array: jax.Array) -> jax.Array:
-        return array.reshape(-1, 2).T
-
-    # From here the last axis is all the parts of all the rows.
-    anchor, *springs = (by_axis(take(a, rows.component)) for a in (bank.anchors, *bank.springs))
-    anchor += by_axis(2 * rows.root.repeat(bank.parts, axis=0))
-    low, high = by_axis(rows.low), by_axis(jnp.where(live[:, None, None], rows.high, rows.low - 1))
-    level = scene.part_level(rows).repeat(bank.parts)
-    filters = (rows.component[:, None] * bank.parts + jnp.arange(bank.parts)).reshape(-1)
-    origin = scene.sites.parts.origin[0, :, None]
-    start = ((low - origin) & -side) + origin
-    anchor, springs, low, high, level, filters, start = lax.optimization_barrier(
-        (anchor, springs, low, high, level, filters, start)
-    )
-
-    def block(shift: jax.Array) -> tuple[jax.Array, ...]:
-        """Returns μ and λ [count, count, parts], and the nodes' ends [2, count, parts]."""
-        corner = (start + shift[:, None])[:, None] + side * jnp.arange(count)[:, None]
-        first, last = (
-            jnp.maximum(corner, low[:, None]),
-            jnp.minimum(corner + side - 1, high[:, None]),
-        )
-        costs = Springs(*(field[:, None] for field in springs))
-        near, far = anchor[:, None], anchor[:, None] + 2 * (side - 1)
-        least = jnp.where(first <= last, costs.least_cost(first - far, last - near), jnp.inf)
-        # The cost of the best move is convex in the anchor, so it is worst at one end.
-        most = jnp.maximum(*(costs.least_cost(first - end, last - end) for end in (near, far)))
-        least, most = lax.optimization_barrier((least, most))
-        down, across = (term >> 2 * depth for term in slot_terms(scene.sites.parts, level, *corner))
-        mu, lam = (
-            WholeMap(tree[depth], trees.unit).read(down, across, filters)
-            - cost[1]
-            - cost[0][:, None]
-            if tree
-            else jnp.full((1, 1, len(level)), -jnp.inf, jnp.float32)
-            for tree, cost in ((trees.upper, least), (trees.lower, most))
-        )
-        return *lax.optimization_barrier((mu, lam)), first, last
-
-    only = None if bank.wide else block(jnp.zeros(2, int))
-    extents = (high - start + 1).T
-
-    def largest(shift: jax.Array, best: tuple) -> tuple:
-        return tuple(
-            reduce(jnp.maximum, lax.optimization_barrier(reduce(jnp.maximum, values)), so_far)
-            for values, so_far in zip(only or block(shift), best, strict=False)
-        )
-
-    nothing = jnp.full(len(level), -jnp.inf, jnp.float32)
-    best_mu, best_lambda = scene.fold_blocks(extents, count * side, largest, (nothing, nothing))
-    gains = jnp.concatenate([rows.gains[:, :1], best_mu.reshape(-1, bank.parts)], axis=1)
-    rows = rows._replace(gains=lax.optimization_barrier(gains))
-    spare = lax.optimization_barrier(rows.scores - _of_component(scene, threshold, rows) + ROUNDING)
-    needed = jnp.maximum(jnp.minimum(best_lambda, best_mu), best_mu - spare.repeat(bank.parts))
-    needed = lax.optimization_barrier(needed - ROUNDING)
-
-    def enclose(shift: jax.Array, box: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        mu, _, first, last = only or block(shift)
-        tops = jnp.stack([reduce(jnp.maximum, each) for each in (mu.swapaxes(0, 1), mu)])
-        kept = (lax.optimization_barrier(tops) >= needed).swapaxes(0, 1)
-        first, last = first.swapaxes(0, 1), last.swapaxes(0, 1)
-        return (
-            reduce(jnp.minimum, jnp.where(kept, first, box[0]), box[0]),
-            reduce(jnp.maximum, jnp.where(kept, last, box[1]), box[1]),
-        )
-
-    box = scene.fold_blocks(extents, count * side, enclose, (high, low))
-    low, high = (end.T.reshape(rows.low.shape) for end in lax.optimization_barrier(box))
-    return rows._replace(low=low, high=high), spare >= 0
+    window = all_windows(scene, _unless(live, rows))
+    mu, low, high = bound_windows(trees, depth, window, slack)
+    rows = with_gains(mu)._replace(low=low.reshape(-1, parts, 2), high=high.reshape(-1, parts, 2))
+    return rows, rows.scores >= needed
 
 
 def narrow_part(
@@ -149,25 +122,14 @@ def narrow_part(
     rows: Candidates,
     live: jax.Array,
 ) -> tuple[Candidates, jax.Array]:
-    """Is `bound_nodes` for one part [n] of each single root. All other gains stay as they are."""
-    anchors, springs = jax.tree.map(
-        lambda a: a.reshape(-1, 1, 2), (scene.bank.anchors, scene.bank.springs)
-    )
-    lone_parts = scene._replace(
-        bank=dataclasses.replace(scene.bank, anchors=anchors, springs=springs)
-    )
-    own = jnp.arange(len(part)), part
-    gain = rows.gains[:, 1:][own]
-    lone = rows._replace(
-        component=rows.component * scene.bank.parts + part,
-        gains=jnp.stack([rows.scores - gain, gain], axis=1),
-        low=rows.low[own][:, None],
-        high=rows.high[own][:, None],
-    )
-    lone, keep = bound_nodes(lone_parts, trees, 0, threshold, lone, live)
+    """Is `bound_nodes` for one part [n] of each single root. All gains stay as they are."""
+    row = jnp.arange(len(part))
+    others = rows.scores - rows.gains[row, 1 + part] - threshold + ROUNDING
+    window = part_window(scene, _unless(live, rows), row, part)
+    mu, low, high = bound_windows(trees, 0, window, lambda mu: others + mu)
     chosen = (jnp.arange(scene.bank.parts) == part[:, None])[..., None]
-    low, high = jnp.where(chosen, lone.low, rows.low), jnp.where(chosen, lone.high, rows.high)
-    return rows._replace(low=low, high=high), keep
+    low, high = jnp.where(chosen, low[:, None], rows.low), jnp.where(chosen, high[:, None], rows.high)
+    return rows._replace(low=low, high=high), others + mu >= 0
 
 
 def branch(
@@ -177,7 +139,7 @@ def branch(
     roots: jax.Array,
     threshold: Array,
     leaves: Queue[Candidates],
-    admits: Admits | None = None,
+    admits: Callable[[Candidates], jax.Array] | None = None,
 ) -> Queue[Candidates]:
     """Returns the single roots of a batch that no bound on a larger square rules out.
 
@@ -185,60 +147,52 @@ def branch(
         scene: The model and the pyramid.
         trees: The parts' scores.
         batch: The tiles of roots.
-        roots: [components, slots] their scores, or upper bounds on them.
+        roots: [8, 8, components, tiles] their scores, or upper bounds on them.
         threshold: [] or [components] the score to reach.
         leaves: Memory for the result.
         admits: A further test of nodes, whose gains are upper bounds.
     """
-    root_tree = _tree(roots, jnp.maximum, 1)
-
-    def empty(depth: int) -> Queue[Candidates]:
-        return empty_queue(blank_candidates(scene.bank, scene.pyramid.lanes, depth))
+    root_tree = [roots]
+    for _ in range(TILE_DEPTH):
+        root_tree.append(maximum(jnp.stack([root_tree[-1][y::2, x::2] for y, x in _QUADRANTS])))
 
     def with_root_gain(rows: Candidates, depth: int) -> Candidates:
-        gain = root_tree[depth][rows.component, rows.slot >> 2 * depth]
-        return rows._replace(gains=rows.gains.at[:, 0].set(gain))
-
-    def hopeful(rows: Candidates) -> jax.Array:
-        reaches = rows.scores >= _of_component(scene, threshold, rows) - ROUNDING
-        return reaches & (rows.gains[:, 0] > -jnp.inf) & (admits(rows) if admits else True)
+        tile, within = unravel(rows.slot, TILE**2).T
+        y, x = unravel(within, TILE).T // 2**depth
+        return rows.with_root_gain(root_tree[depth][y, x, rows.component, tile])
 
     def split(depth: int, rows: Candidates, live: jax.Array, children: Queue) -> Queue:
         rows = jax.tree.map(lambda column: column.repeat(4, axis=0), rows)
-        quadrant = np.tile(np.arange(4, dtype=np.int32), len(live))
-        rows = rows._replace(
-            slot=rows.slot + (quadrant << 2 * depth), root=rows.root + (Z_ORDER[quadrant] << depth)
-        )
-        rows = lax.optimization_barrier(with_root_gain(rows, depth))
-        moves = scene.with_all_moves(rows, 2**depth)
-        low, high = jnp.maximum(rows.low, moves.low), jnp.minimum(rows.high, moves.high)
-        return children.extended(rows._replace(low=low, high=high), live.repeat(4) & hopeful(rows))
+        shift = np.tile(_QUADRANTS, (len(live), 1)) * 2**depth
+        slot, root = rows.slot + shift[:, 0] * TILE + shift[:, 1], rows.root + shift
+        own = scene.candidates(slot, rows.component, rows.level, root, 2**depth)
+        low, high = jnp.maximum(rows.low, own.low), jnp.minimum(rows.high, own.high)
+        rows = with_root_gain(own._replace(gains=rows.gains, low=low, high=high), depth)
+        reaches = rows.scores >= _of_component(scene, threshold, rows) - ROUNDING
+        hopeful = reaches & (rows.gains[:, 0] > -jnp.inf) & (admits(rows) if admits else True)
+        return children.extended(rows, live.repeat(4) & hopeful)
 
     def descend(depth: int, frontier: Queue, leaves: Queue) -> Queue:
-        frontier = frontier.sift(scene.chunk, partial(bound_nodes, scene, trees, depth, threshold))
+        frontier = frontier.sift(partial(bound_nodes, scene, trees, depth, threshold))
         if depth == 1:
-            return frontier.fold(scene.chunk, partial(split, 0), leaves)
+            return frontier.fold(partial(split, 0), leaves)
 
         def deeper(leaves: Queue) -> Queue:
-            children = frontier.fold(scene.chunk, partial(split, depth - 1), empty(depth - 1))
+            children = frontier.fold(partial(split, depth - 1), scene.no_candidates(depth - 1))
             return descend(depth - 1, children, leaves)
 
         return only_if(frontier.count > 0, deeper, leaves)
 
-    component, tile = jnp.indices((scene.bank.components, scene.batch_tiles)).reshape(2, -1)
-    tops = with_root_gain(scene.candidates(batch, component, tile * TILE**2, TILE), DEPTH)
-    frontier = empty(DEPTH).extended(tops, tops.gains[:, 0] > -jnp.inf)
-    return descend(DEPTH, frontier, leaves.cleared())
+    component, tile = jnp.indices(roots.shape[2:]).reshape(2, -1)
+    tops = with_root_gain(scene.in_slots(*batch[:2], tile * TILE**2, component, TILE), TILE_DEPTH)
+    frontier = scene.no_candidates(TILE_DEPTH).extended(tops, tops.gains[:, 0] > -jnp.inf)
+    return descend(TILE_DEPTH, frontier, leaves.cleared())
 
 
-def _of_component(scene: Scene, threshold: Array | float, rows: Candidates) -> jax.Array:
+def _of_component(scene: Scene, threshold: Array, rows: Candidates) -> jax.Array:
     return take(jnp.broadcast_to(threshold, (scene.bank.components,)), rows.component)
 
 
-def _tree(leaves: jax.Array, combine: Callable, axis: int) -> list[jax.Array]:
-    """Combines each four slots along an axis, again and again, up to whole tiles."""
-    tree = [leaves]
-    for _ in range(DEPTH):
-        children = (lax.slice_in_dim(tree[-1], child, None, 4, axis) for child in range(4))
-        tree.append(lax.optimization_barrier(reduce(combine, children)))
-    return tree
+def _unless(live: jax.Array, rows: Candidates) -> Candidates:
+    """Leaves no place to the parts of rows that are not `live`."""
+    return rows._replace(high=jnp.where(live[:, None, None], rows.high, rows.low - 1))
