@@ -8,7 +8,7 @@ from absl import flags
 
 from dpmjax.cli.command import Command
 from dpmjax.cli.outputs import MODEL
-from dpmjax.io.model_file import load_model, model_bytes
+from dpmjax.io.model_file import model_bytes, read_model
 
 
 def main(command: Command) -> None:
@@ -16,6 +16,7 @@ def main(command: Command) -> None:
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
     [source] = command.parse(required=["output"], positional="a .mat file")
     output = command.outputs.file(command.flags.output, MODEL)
-    model = load_model(source)
+    model = read_model(source)
     output.write(model_bytes(model))
-    command.outputs.print(f"{output.path}: {model.label}, {len(model.components)} components")
+    labels = ", ".join(model.labels)
+    command.outputs.print(f"{output.path}: {labels}, {len(model.components)} components")

@@ -5,14 +5,15 @@ import io
 import os
 import re
 import struct
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from dpmjax.chunks import Array
+from dpmjax._kernels.arrays import Array
 from dpmjax.errors import InputError
 from dpmjax.features.plan import MAX_PIXELS, check_size
 from dpmjax.io.files import PathLike, as_path, naming
@@ -27,6 +28,8 @@ IMAGE_SUFFIXES = frozenset({
 })  # fmt: skip
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _FEWEST_GREYS = 64
+_BAND_PIXELS = 2**20  # Converting a band at a time spares copies of a whole photo.
+_NO_BOMB_WARNING = "ignore", None, Image.DecompressionBombWarning, None, 0
 
 
 class Orientation(NamedTuple):
@@ -66,6 +69,7 @@ def read_image(path: PathLike) -> np.ndarray:
         try:
             return _pixels(image)
         except OSError:
+            image.close()
             if image.format != "JPEG" or (whole := _with_end_marker(Path(path))) is None:
                 raise
             return whole
@@ -122,7 +126,7 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
         content = file if file.seekable() else io.BytesIO(file.read())
         formats = _heic_formats() if _HEIC.match(content.read(12)) else _FORMATS
         try:
-            with Image.open(content, formats=formats) as image:
+            with _open(content, formats) as image:
                 check_size((image.height, image.width))
                 yield image
         except UnidentifiedImageError as error:
@@ -131,6 +135,18 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             raise InputError(f"the limit is {MAX_PIXELS // 10**6} megapixels") from error
         except (SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
             raise InputError(f"the image is damaged ({error})") from error
+
+
+def _open(content: IO[bytes], formats: tuple[str, ...]) -> Image.Image:
+    """Opens without Pillow's warning at 89 megapixels, since `check_size` holds the limit."""
+    # `catch_warnings` is not safe in threads: each may restore the list that another changed.
+    filters: list = warnings.filters  # type: ignore[assignment]
+    filters.insert(0, _NO_BOMB_WARNING)
+    try:
+        return Image.open(content, formats=formats)
+    finally:
+        with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
+            filters.remove(_NO_BOMB_WARNING)
 
 
 def _heic_formats() -> tuple[str, ...]:
@@ -154,7 +170,7 @@ def _with_end_marker(path: Path) -> np.ndarray | None:
     """Reads a JPEG that lacks only its end marker: then what is put before one changes nothing."""
     content = path.read_bytes().removesuffix(b"\xff")
     first, second = (
-        _pixels(Image.open(io.BytesIO(content + filler + b"\xff\xd9"), formats=["JPEG"]))
+        _pixels(_open(io.BytesIO(content + filler + b"\xff\xd9"), ("JPEG",)))
         for filler in (b"", bytes(range(100, 200)))
     )
     return first if np.array_equal(first, second) else None
@@ -164,13 +180,24 @@ def _pixels(image: Image.Image) -> np.ndarray:
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range: save it with 8 or 16 bits")
     image.load()  # This turns a TIFF, and drops its tag.
-    if (tag := _orientation_tag(image)) in _ORIENTATIONS:
-        image = image.transpose(_ORIENTATIONS[tag][1])
+    orientation, turn = _ORIENTATIONS.get(_orientation_tag(image), (Orientation(), None))
     if image.mode.startswith("I"):
         image = Image.fromarray(_eight_bits(np.asarray(image)))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    height, width = image.size if orientation.swapped else image.size[::-1]
+    pixels, rows = np.empty((height, width, 3), np.uint8), _BAND_PIXELS // (width or 1)
+    for top in range(0, height, rows):
+        shown = pixels[top : top + rows]
+        start = height - top - len(shown) if orientation.flip_y else top
+        stop = start + len(shown)
+        box = (start, 0, stop, width) if orientation.swapped else (0, start, width, stop)
+        band = image.crop(box) if rows < height else image
+        band = band if turn is None else band.transpose(turn)
+        if band.has_transparency_data:
+            band = Image.alpha_composite(
+                Image.new("RGBA", band.size, "white"), band.convert("RGBA")
+            )
+        shown[:] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
+    return pixels
 
 
 def _eight_bits(grey: np.ndarray) -> np.ndarray:
@@ -186,4 +213,5 @@ def _eight_bits(grey: np.ndarray) -> np.ndarray:
     # A few dead or hot pixels must not take up the range.
     spread = high - low or np.inf
     low, high = max(least, low - spread), min(most, high + spread)
-    return ((grey - np.float32(low)) * (255 / (high - low))).clip(0, 255).round().astype(np.uint8)
+    rows = ((row - np.float32(low)) * (255 / (high - low)) for row in grey)
+    return np.stack([row.clip(0, 255).round().astype(np.uint8) for row in rows])

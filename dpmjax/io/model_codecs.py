@@ -1,4 +1,4 @@
-"""Each family of models as named arrays and a description, and back with every check.
+"""A model as named arrays and a description, and back with every check.
 
 docs/model-file.md describes the format.
 """
@@ -11,69 +11,90 @@ import jax
 import numpy as np
 
 from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS
-from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model
-from dpmjax.models.hierarchy import Cascade, Component, Geometry, Hierarchy
-from dpmjax.models.star import PCA_CHANNELS, Stages, Star, StarCascade, StarComponent, StarGeometry
+from dpmjax.features.base import Features, Given
+from dpmjax.features.hog import HOG
+from dpmjax.features.kinds import FEATURES, assumed_features
+from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
+from dpmjax.models.cascades import PCA_CHANNELS, Cascade, Stages, StarCascade
+from dpmjax.models.hierarchy import Geometry
+from dpmjax.models.model import AnyGeometry, Model
+from dpmjax.models.star import StarGeometry
 from dpmjax.scoring.bounds import MAX_CODEWORDS
 
-FORMAT_VERSION = 3
+try:  # TEMPORARY, until search/methods.py is written.
+    from dpmjax.search.methods import METHODS
+except ImportError:
+    from types import SimpleNamespace as _N
+
+    METHODS = {
+        f: {n: _N(calibrated="cascade" in n) for n in ns.split()}
+        for f, ns in {
+            "hierarchy": "exact cf cf-cascade cf-exact cf-bounds",
+            "star": "exact dtbb dtbb-bounds cascade-pca cascade-bounds",
+        }.items()
+    }
+
+FORMAT_VERSION = 4
 _BEFORE_VERSION_3 = {"voting": 0.0, "covered": 0.5}
 # These change no detection, so they need no version: a release that lacks them passes over them.
 _RECORDS = {"trained_on": "", "calibrated_on": ""}
+_DEFAULTS = "method", "threshold", "min_size", "levels_per_octave", "voting"
+# A model's digest depends on this order.
+_FIELDS = {
+    "hierarchy": ("label", "mirror", *_DEFAULTS, *_RECORDS),
+    "star": ("label", "reach", "extra_octave", *_DEFAULTS, "covered", *_RECORDS),
+}
+_ARRAYS = "components", "cascade", "regression", "codebook", "logistic"
 
 Arrays = dict[str, np.ndarray]
 Description = dict[str, Any]
 
 
 def encode(model: Model) -> tuple[Description, Arrays]:
-    """Flattens a model whose arrays are on the host."""
-    is_star = isinstance(model, Star)
-    description = {
-        # The oldest version that can hold the model, so that as many releases as possible open it.
-        "version": 3 if _needs_version_3(model) else 2 if is_star else 1,
-        "family": "star" if is_star else "hierarchy",
-        **{name: getattr(model, name) for name in _static_fields(type(model))},
-        "components": [dataclasses.asdict(each) for each in model.geometries],
-    }
-    if description["version"] < 3:
-        description = {name: v for name, v in description.items() if name not in _BEFORE_VERSION_3}
-    description = {n: v for n, v in description.items() if n not in _RECORDS or v}
-    leaves = jax.tree.leaves_with_path(model)
-    return description, {
-        jax.tree_util.keystr(path, simple=True, separator="."): np.array(
-            leaf, np.float32, order="C"
-        )
-        for path, leaf in leaves
-    }
+    """Flattens a model, in the oldest version that holds it, so that most releases open it."""
+    classes = [_described(each) for each in model.split()]
+    trees = [{name: getattr(each, name) for name in _ARRAYS} for each in model.split()]
+    features = model.features
+    if len(classes) > 1 or features.name != assumed_features(model.channels).name:
+        description = {"version": 4, "features": _identity(features), "classes": classes}
+        return description, _named({"classes": trees, "features": features.weights})
+    if _needs_version_3(model):
+        return {"version": 3, **classes[0]}, _named(trees[0])
+    fields = {name: v for name, v in classes[0].items() if name not in _BEFORE_VERSION_3}
+    return {"version": 2 if model.family == "star" else 1, **fields}, _named(trees[0])
 
 
 def decode(description: Description, arrays: Arrays) -> Model:
-    """Rebuilds a model, and refuses one that is damaged or too new."""
-    if description["version"] > FORMAT_VERSION:
+    """Rebuilds a model, unless it is damaged or too new. `Given` stands in for others' features."""
+    if (version := description["version"]) > FORMAT_VERSION:
         raise InputError(
-            f"the model has format version {description['version']}, and this dpmjax reads up to "
+            f"the model has format version {version}, and this dpmjax reads up to "
             f"{FORMAT_VERSION}: upgrade dpmjax"
         )
-    require(description["family"] in ("hierarchy", "star"), "family")
-    description = _RECORDS | description
-    if description["version"] < 3:
-        description = description | _BEFORE_VERSION_3
-    for name in _RECORDS:
-        require(isinstance(description[name], str), name)
-    model = (_star if description["family"] == "star" else _hierarchy)(description, arrays)
-    model = dataclasses.replace(model, **_extras(model, arrays))
-    require(isinstance(model.label, str) and model.label, "label")
-    require(model.method in model.METHODS, "method")
-    require(model.cascade or model.method not in model.CALIBRATED_METHODS, "method")
-    require(math.isfinite(model.threshold), "threshold")
-    require(model.min_size is None or 1 <= model.min_size < math.inf, "min_size")
-    require(0 <= model.voting < math.inf, "voting")
-    per_octave = model.levels_per_octave
-    require(
-        type(per_octave) is int and 1 <= per_octave <= MAX_LEVELS_PER_OCTAVE, "levels_per_octave"
-    )
-    return model
+    if version < 4:
+        return _class(description | (_BEFORE_VERSION_3 if version < 3 else {}), arrays)
+    require(description["classes"], "classes")
+    model = Model.joined([
+        _class(each, _under(f"classes.{number}.", arrays))
+        for number, each in enumerate(description["classes"])
+    ])  # fmt: skip
+    features = _features(description["features"], arrays, model.channels)
+    return dataclasses.replace(model, features=features)
+
+
+def fitted(features: Features, recorded: Features) -> Features:
+    """Returns `features` with the weights of those in a file, if they are of that kind."""
+    given, wanted = _identity(features), _identity(recorded)
+    unnamed = recorded.name == Given.name
+    for name in ["channels"] if unnamed else wanted:
+        if given[name] != wanted[name]:
+            raise InputError(f"it needs features with {name} {wanted[name]!r}, not {given[name]!r}")
+    if unnamed or not (features.weights or recorded.weights):
+        return features
+    has, needs = (jax.tree.map(np.shape, each.weights or {}) for each in (features, recorded))
+    if has != needs and (has or features.name in FEATURES):
+        raise InputError(f"it holds feature weights of the shapes {needs}, not {has}")
+    return features.tree_unflatten(features.tree_flatten()[1], (recorded.weights,))
 
 
 def require(condition: Any, field: str) -> None:
@@ -82,15 +103,77 @@ def require(condition: Any, field: str) -> None:
         raise InputError(f"the model is damaged: bad {field}")
 
 
+def _features(fields: Description, arrays: Arrays, channels: int) -> Features:
+    name, source = fields["name"], fields["source"]
+    require(
+        name and type(name) is type(source) is str and fields["channels"] == channels, "features"
+    )
+    features = Given(channels)
+    if name != Given.name:
+        shapes = {n: each.shape for n, each in _under("features.", arrays).items()}
+        weights = {n: _finite(arrays, f"features.{n}", shape) for n, shape in shapes.items()}
+        vars(features).update(name=name, source=source, weights=weights or None)
+    return fitted(FEATURES[name], features) if name in FEATURES else features
+
+
+def _identity(features: Features) -> Description:
+    return {name: getattr(features, name, "") for name in ("name", "channels", "source")}
+
+
+def _described(model: Model) -> Description:
+    fields = {name: getattr(model, name) for name in _FIELDS[model.family]}
+    fields = {name: value for name, value in fields.items() if name not in _RECORDS or value}
+    geometries = [dataclasses.asdict(each) for each in model.geometries]
+    return {"family": model.family, **fields, "components": geometries}
+
+
+def _named(tree: Any) -> Arrays:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.array(leaf, "f4", order="C")
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name[len(prefix) :]: each for name, each in arrays.items() if name.startswith(prefix)}
+
+
 def _needs_version_3(model: Model) -> bool:
     """Tells whether a release that reads version 2 would lose or refuse something."""
-    extras = [] if isinstance(model, Star) else [model.regression, model.codebook]
+    extras = [] if model.family == "star" else [model.regression, model.codebook]
     return (
-        model.channels != CHANNELS
-        or any(getattr(model, name, old) != old for name, old in _BEFORE_VERSION_3.items())
+        model.channels != HOG.channels
+        or any(getattr(model, name) != old for name, old in _BEFORE_VERSION_3.items())
         or model.method == "cf-bounds"
         or any(each is not None for each in [*extras, model.logistic])
     )
+
+
+def _class(description: Description, arrays: Arrays) -> Model:
+    """Rebuilds one class, on the features that versions 1 to 3 assume."""
+    require((family := description["family"]) in tuple(_FIELDS), "family")
+    fields = {name: (_RECORDS | description)[name] for name in _FIELDS[family]}
+    for name in _RECORDS:
+        require(isinstance(fields[name], str), name)
+    for name in ("mirror", "extra_octave"):
+        require(isinstance(fields.get(name, False), bool), name)
+    require(fields.get("reach") is None or type(fields["reach"]) is int, "reach")
+    geometry, cascade = (_star, _star_cascade) if family == "star" else (_hierarchy, _cascade)
+    require(description["components"], "components")
+    geometries = enumerate(map(geometry, description["components"]))
+    model = Model([_filled(each, number, arrays) for number, each in geometries], **fields)
+    model.check()
+    thresholds = cascade(model, arrays) if "cascade.finals" in arrays else None
+    model = dataclasses.replace(model, cascade=thresholds, **_extras(model, arrays))  # type: ignore[call-arg]
+    require(isinstance(model.label, str) and model.label, "label")
+    require(model.method in tuple(METHODS[family]), "method")
+    require(model.cascade or not METHODS[family][model.method].calibrated, "method")
+    require(math.isfinite(model.threshold), "threshold")
+    require(model.min_size is None or 1 <= model.min_size < math.inf, "min_size")
+    require(0 <= model.voting < math.inf, "voting")
+    levels = model.levels_per_octave
+    require(type(levels) is int and 1 <= levels <= MAX_LEVELS_PER_OCTAVE, "levels_per_octave")
+    return model
 
 
 def _extras(model: Model, arrays: Arrays) -> dict[str, Any]:
@@ -105,67 +188,41 @@ def _extras(model: Model, arrays: Arrays) -> dict[str, Any]:
     return {name: _finite(arrays, name, shape) for name, shape in shapes.items() if name in arrays}
 
 
-def _channels(arrays: Arrays) -> int:
+def _hierarchy(fields: Description) -> Geometry:
+    require(all(type(fields[n]) is int for n in ("depth", "window", "root_block")), "geometry")
+    return Geometry(**(fields | {name: _pair(fields[name]) for name in ("shape", "overhang")}))
+
+
+def _star(fields: Description) -> StarGeometry:
+    return StarGeometry(_pair(fields["shape"]), tuple(map(_pair, fields["anchors"])))
+
+
+def _cascade(model: Model, arrays: Arrays) -> Cascade:
+    finals = _finals(arrays)
+    shape = len(finals), len(model.components), model.geometries[0].depth - 1
+    return Cascade(finals, _thresholds(arrays, "cascade.stages", shape))
+
+
+def _star_cascade(model: Model, arrays: Arrays) -> StarCascade:
+    count, parts = len(model.components), len(model.geometries[0].anchors)
+    finals, order = _finals(arrays), _finite(arrays, "cascade.order", (count, parts))
+    require((np.sort(order) == np.arange(parts)).all(), "cascade.order")
+    full, pca = (
+        Stages(
+            _thresholds(arrays, f"cascade.{name}.scores", (len(finals), count, 1 + parts)),
+            _thresholds(arrays, f"cascade.{name}.moves", (len(finals), count, parts)),
+        )
+        for name in ("full", "pca")
+    )
+    axes = _finite(arrays, "cascade.axes", (model.channels, PCA_CHANNELS))
+    return StarCascade(finals, order.astype(np.int32), axes, full, pca)
+
+
+def _filled(geometry: AnyGeometry, number: int, arrays: Arrays) -> Any:
+    """Fills a component of zeros with the arrays of the same names and shapes."""
     shape = arrays["components.0.filters"].shape
     require(len(shape) == 4 and 0 not in shape, "components.0.filters")
-    return shape[-1]
-
-
-def _hierarchy(description: Description, arrays: Arrays) -> Hierarchy:
-    components = []
-    for number, fields in enumerate(description["components"]):
-        pairs = {name: _pair(fields[name]) for name in ("shape", "overhang")}
-        require(all(type(fields[n]) is int for n in ("depth", "window", "root_block")), "geometry")
-        zeros = Component.zeros(Geometry(**(fields | pairs)), _channels(arrays))
-        components.append(_filled(zeros, number, arrays))
-    require(len({each.geometry.depth for each in components}) == 1, "components")
-    cascade = None
-    if "cascade.finals" in arrays:
-        finals = _finals(arrays)
-        shape = len(finals), len(components), components[0].geometry.depth - 1
-        cascade = Cascade(finals, _thresholds(arrays, "cascade.stages", shape))
-    require(isinstance(description["mirror"], bool), "mirror")
-    defaults = {name: description[name] for name in _static_fields(Hierarchy)}
-    return Hierarchy(tuple(components), cascade, **defaults)
-
-
-def _star(description: Description, arrays: Arrays) -> Star:
-    geometries = [
-        StarGeometry(_pair(fields["shape"]), tuple(map(_pair, fields["anchors"])))
-        for fields in description["components"]
-    ]
-    components = (
-        _filled(StarComponent.zeros(each, _channels(arrays)), n, arrays)
-        for n, each in enumerate(geometries)
-    )
-    require(isinstance(description["extra_octave"], bool), "extra_octave")
-    require(description["reach"] is None or type(description["reach"]) is int, "reach")
-    model = Star(tuple(components), **{name: description[name] for name in _static_fields(Star)})
-    model.check()
-
-    count, parts = len(geometries), len(geometries[0].anchors)
-    if "cascade.finals" in arrays:
-        finals, order = _finals(arrays), _finite(arrays, "cascade.order", (count, parts))
-        require((np.sort(order) == np.arange(parts)).all(), "cascade.order")
-        full, pca = (
-            Stages(
-                _thresholds(arrays, f"cascade.{name}.scores", (len(finals), count, 1 + parts)),
-                _thresholds(arrays, f"cascade.{name}.moves", (len(finals), count, parts)),
-            )
-            for name in ("full", "pca")
-        )
-        axes = _finite(arrays, "cascade.axes", (model.channels, PCA_CHANNELS))
-        cascade = StarCascade(finals, order.astype(np.int32), axes, full, pca)
-        model = dataclasses.replace(model, cascade=cascade)
-    return model
-
-
-def _static_fields(family: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(family) if field.metadata.get("static")]
-
-
-def _filled(zeros: Any, number: int, arrays: Arrays) -> Any:
-    """Fills a component of zeros with the arrays of the same names and shapes."""
+    zeros = geometry.zeros(shape[-1])
     weights = {
         name: _finite(arrays, f"components.{number}.{name}", array.shape)
         for name, array in vars(zeros).items()

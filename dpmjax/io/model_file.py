@@ -3,21 +3,22 @@
 docs/model-file.md describes the format.
 """
 
-import functools
+import dataclasses
 import hashlib
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from dpmjax.errors import InputError
+from dpmjax.features.base import Features, Given
+from dpmjax.features.kinds import as_features
 from dpmjax.io.files import PathLike, as_path, naming, write_file
-from dpmjax.io.model_codecs import decode, encode, require
+from dpmjax.io.model_codecs import decode, encode, fitted, require
 from dpmjax.io.release5 import read_release5
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 
 ModelLike = Model | PathLike
 
@@ -26,31 +27,33 @@ MAX_MODEL_BYTES = 256 * 2**20
 _BUNDLED = Path(__file__).parents[1] / "pretrained"
 
 
-@functools.cache
-def bundled_codebook() -> np.ndarray:
-    """Returns the codewords [256, 32] that a model uses unless it has its own. Read-only."""
-    codebook = np.load(_BUNDLED / "codebook.npy")
-    codebook.setflags(write=False)
-    return codebook
-
-
-def codebook_of(model: Model) -> np.ndarray:
-    """Returns the codewords [K, channels] of a model's bounds."""
-    codebook = bundled_codebook() if model.codebook is None else np.asarray(model.codebook)
-    if codebook.shape[1] != model.channels:
-        raise InputError(
-            f"bounds on the {model.label} model need a codebook of {model.channels} channels"
-        )
-    return codebook
-
-
 def bundled_models() -> dict[str, Path]:
     """Returns the bundled models' files by name."""
     return dict(sorted((path.stem, path) for path in _BUNDLED.glob("*.safetensors")))
 
 
-def load_model(source: PathLike) -> Model:
-    """Loads a bundled model by its name, or by its path a model file or a voc-release5 `.mat`."""
+def load_model(source: PathLike, features: Features | None = None) -> Model:
+    """Loads a bundled model by its name, or by its path a model file or a voc-release5 `.mat`.
+
+    Loading runs no code from the file, so a model on features of your own needs `features`. They
+    must have the name and channels that the file records, and are given its weights.
+    """
+    model = read_model(source)
+    with naming(source):
+        if features is not None:
+            return dataclasses.replace(
+                model, features=fitted(as_features(features), model.features)
+            )
+        if isinstance(model.features, Given) and model.features.name != Given.name:
+            raise InputError(
+                f"its {model.features.name!r} features are not in this dpmjax, and a file holds no "
+                "code: in Python, supply them with load_model(path, features=...)"
+            )
+    return model
+
+
+def read_model(source: PathLike) -> Model:
+    """Is `load_model` with a stand-in for others' features: enough to draw or save a model."""
     bundled = bundled_models()
     path = as_path(source, "a model, its name or its path")
     if isinstance(source, str) and source in bundled:
@@ -60,8 +63,7 @@ def load_model(source: PathLike) -> Model:
             raise InputError(f"it is a folder; its model is {path / 'model.safetensors'}")
         if not path.is_file():
             raise InputError(f"no such model file, and not one of {', '.join(bundled)}")
-        if path.stat().st_size > MAX_MODEL_BYTES:
-            raise InputError(f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB")
+        _check_bytes(path.stat().st_size)
         if path.suffix.lower() == ".xml":
             raise InputError("OpenCV's XML is not read: use voc-release5's .mat file of the model")
         if path.suffix.lower() == ".mat":
@@ -94,15 +96,18 @@ def save_model(model: ModelLike, path: PathLike) -> None:
         existing = target.resolve()
         if existing.is_file() and existing.stat().st_size and not is_model_file(existing):
             raise InputError("it exists and is not a dpmjax model, so it is left alone")
-        content = model_bytes(as_model(model))
+        content = model_bytes(model if isinstance(model, Model) else read_model(model))
     write_file(path, content)
 
 
 def model_bytes(model: Model) -> bytes:
     """Returns the content of a model's file."""
+    model.check()
     text, arrays = _flattened(model)
     decode(json.loads(text), arrays)  # Never write what could not be read back.
-    return safetensors.numpy.save(arrays, {"dpmjax": text, "sha256": _checksum(text, arrays)})
+    content = safetensors.numpy.save(arrays, {"dpmjax": text, "sha256": _checksum(text, arrays)})
+    _check_bytes(len(content))
+    return content
 
 
 def model_digest(model: Model) -> str:
@@ -119,8 +124,13 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
+def _check_bytes(count: int) -> None:
+    if count > MAX_MODEL_BYTES:
+        raise InputError(f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB")
+
+
 def _flattened(model: Model) -> tuple[str, dict[str, np.ndarray]]:
-    description, arrays = encode(jax.device_get(model))
+    description, arrays = encode(model)
     return json.dumps(description, default=lambda number: number.item()), arrays
 
 

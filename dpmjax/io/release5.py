@@ -17,17 +17,18 @@ import numpy as np
 import scipy.io
 
 from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS, mirror_cells
+from dpmjax.features.hog import HOG
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.io.dataset import class_name
 from dpmjax.io.matlab import only_variable
-from dpmjax.models.star import PART_SIDE, Star, StarComponent, StarGeometry
+from dpmjax.models.model import Model
+from dpmjax.models.star import PART_SIDE, StarComponent, StarGeometry
 
 _REACH = 4
 _PINNED = 100  # A spring this stiff holds the root in place whatever its filter gains by moving.
 
 
-def read_release5(path: Path) -> Star:
+def read_release5(path: Path) -> Model:
     """Reads a `.mat` file that holds a mixture of stars in the variable `model`."""
     try:
         saved = scipy.io.loadmat(
@@ -57,16 +58,16 @@ def read_release5(path: Path) -> Star:
         raise InputError(f"not a voc-release5 model, or a damaged one ({error})") from error
 
 
-def _star(model: Any) -> Star:
+def _star(model: Any) -> Model:
     if model.type != "M":
         raise InputError("this is a grammar model, and dpmjax runs only mixtures of stars")
     if not hasattr(model, "blocks"):
         raise InputError("a model of voc-release4 or earlier: dpmjax reads those of voc-release5")
     features = model.features
-    if (features.sbin, features.dim) != (CELL_SIZE, CHANNELS):
-        raise InputError(f"its HOG cells must have {CELL_SIZE} pixels and {CHANNELS} channels")
+    if (features.sbin, features.dim) != (CELL_SIZE, HOG.channels):
+        raise InputError(f"its HOG cells must have {CELL_SIZE} pixels and {HOG.channels} channels")
     rules = np.atleast_1d(_nth(model.rules, model.start))
-    star = Star(
+    star = Model(
         tuple(_component(model, rule) for rule in rules),
         label=class_name(getattr(model, "class")),
         reach=_REACH,
@@ -118,8 +119,8 @@ def _component(model: Any, rule: Any) -> StarComponent:
 
 def _filter(model: Any, symbol: int) -> np.ndarray:
     entry = _nth(model.filters, _nth(model.symbols, symbol).filter)
-    weights = _weights(model, entry).reshape(*map(int, entry.size), CHANNELS, order="F")
-    return np.asarray(mirror_cells(weights)) if entry.flip else weights
+    weights = _weights(model, entry).reshape(*map(int, entry.size), HOG.channels, order="F")
+    return np.asarray(HOG.mirrored(weights)) if entry.flip else weights
 
 
 def _deformation(model: Any, rule: Any) -> np.ndarray:

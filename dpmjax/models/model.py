@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpmjax.errors import InputError, enforce
@@ -76,7 +77,7 @@ class ObjectClass:
 
     def __post_init__(self) -> None:
         for name in ("regression", "cascade", "logistic", "codebook"):
-            copy = jax.tree.map(np.array, getattr(self, name))
+            copy = jax.tree.map(np.array, getattr(self, name), is_leaf=lambda x: type(x) is list)
             jax.tree.map(lambda array: array.setflags(write=False), copy)
             object.__setattr__(self, name, copy)
 
@@ -220,9 +221,27 @@ class Model:
 
     def check(self) -> None:
         """Refuses a model that the searches would get wrong."""
+        owners, weights = list(self.owners), self.features.weights or {}
+        rules = {
+            "its components in order of class, and some for each": owners == sorted(owners)
+            and len(owners) == len(self.components)
+            and set(owners) == set(range(len(self.classes))),
+            f"the {self.features.channels} channels of its {self.features.name} features": all(
+                each.filters.shape[-1] == self.features.channels for each in self.components
+            ),
+            "feature weights that are float arrays by name": isinstance(weights, dict)
+            and all(
+                isinstance(name, str) and jnp.issubdtype(getattr(each, "dtype", int), np.floating)
+                for name, each in weights.items()
+            ),
+        }
+        enforce(rules, "a model must have")
         for each in self.split():
             kinds = {(geometry.FAMILY, geometry.filter_count) for geometry in each.geometries}
-            rules = {"one family, and one number of parts, in a class": len(kinds) == 1}
+            rules = {
+                "one family and the same number of parts in every component of a class": len(kinds)
+                == 1
+            }
             enforce(rules, "a model must have")
             enforce(each.components[0].rules(each), f"a {each.family} model must have")
 
