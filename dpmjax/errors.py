@@ -19,11 +19,11 @@ class InputError(ValueError):
 def check_types(values: Mapping[str, Any], types: Mapping[str, Any], prefix: str = "") -> None:
     """Raises an error for the first value that is not of its annotated type, or like it."""
     for name, given in values.items():
-        kind, *optional = get_args(types[name]) or [types[name]]
+        kind, *others = get_args(types[name]) or [types[name]]
         words, accepted = _KINDS[kind]
         value = given.item() if getattr(given, "shape", None) == () else given
         fits = isinstance(value, accepted) and (kind is bool or not isinstance(value, bool))
-        if not fits and not (optional and value is None):
+        if not fits and not (others and value is None):
             raise InputError(f"{prefix}{name} must be {words}, not {given!r}")
 
 

@@ -12,7 +12,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpmjax._kernels.arrays import Array, ceil_div, compact, settled
-from dpmjax._runtime.devices import dense
+from dpmjax._runtime.devices import chosen_kernels, dense, use_kernels
+
+
+def on_any_device[Result](function: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls a function with the kernels of whichever device a caller's program is compiled for."""
+
+    def dense_body(*arguments: Any) -> Result:
+        with use_kernels("dense"):
+            return function(*arguments)
+
+    # In step with the others of a batch, a CPU's loops would copy all their buffers at every turn.
+    @jax.custom_batching.sequential_vmap
+    def cpu_body(*arguments: Any) -> Result:
+        with use_kernels("cpu"):
+            return function(*arguments)
+
+    if not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(arguments)):
+        return function(*arguments)
+    if kernels := chosen_kernels():
+        return (dense_body if kernels == "dense" else cpu_body)(*arguments)
+    return lax.platform_dependent(*arguments, cpu=cpu_body, default=dense_body)
 
 
 def while_loop[State](

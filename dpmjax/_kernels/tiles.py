@@ -106,6 +106,13 @@ class Tiles:
         """How many tiles a search has room for."""
         return self.tiling.capacity
 
+    def slots(self, entry: int, first: Array, last: Array) -> np.ndarray:
+        """Numbers a level's places from `first` to `last` [2], as in an array [tiles, side, side]."""
+        places = np.mgrid[first[0] : last[0] + 1, first[1] : last[1] + 1]
+        (row, column), (y, x) = np.divmod(places - self.origin[entry, :, None, None], self.side)
+        tile = self.tiling.first[entry] + column * self.tiling.shape[entry, 0] + row
+        return np.asarray((tile * self.side + y) * self.side + x, np.int32)
+
     def locate(self, tiles: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns the level [n], first place [n, 2] and valid places [side, side, n] of tiles."""
         level, tile, exists = self.tiling.locate(tiles)

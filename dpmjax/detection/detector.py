@@ -1,47 +1,42 @@
 """From photos to labelled boxes."""
 
-import collections
-import dataclasses
-import functools
 import hashlib
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import chex
 import jax
 import numpy as np
 
+from dpmjax._runtime.compilation import Bundle
+from dpmjax._runtime.devices import dense, local_devices
 from dpmjax._runtime.hosts import on_all_hosts, require_same
+from dpmjax.detection.batches import BATCH_SIZES, find_in_batches, padded
 from dpmjax.detection.detections import Detections, merge
-from dpmjax.detection.hierarchy_search import HierarchySearch
-from dpmjax.detection.layout import lay_out
-from dpmjax.detection.model_search import ModelSearch, Piece
-from dpmjax.detection.scan import batch_size, scan
-from dpmjax.detection.settings import Options, Settings, settings_for, sizes_sought
-from dpmjax.detection.star_search import StarSearch
+from dpmjax.detection.layout import Sampling
+from dpmjax.detection.pieces import Piece, is_cropped, lay_out
+from dpmjax.detection.scan import scan
+from dpmjax.detection.searcher import Searcher, grouped, searcher_for
+from dpmjax.detection.settings import Options, settings_for, sizes_sought
 from dpmjax.errors import InputError
-from dpmjax.features.hog import CHANNELS
-from dpmjax.features.plan import Plan, has_finer
+from dpmjax.features.plan import Levels, has_finer
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.files import file_digest
 from dpmjax.io.images import ImageLike, as_rgb
 from dpmjax.io.model_file import ModelLike, as_model, model_digest
-from dpmjax.models.families import Model
-from dpmjax.models.star import Star
+from dpmjax.models.model import Model
 
 Models = ModelLike | Sequence[ModelLike]
 
-_BATCHED_PIXELS = 500_000  # A larger photo fills an accelerator by itself.
-# What each search's `finish` returns.
-_Outcomes = dict[ModelSearch, tuple[list[Detections], bool]]
+_BATCH_PIXELS = 16_000_000  # For each device. It bounds the photos that wait on the host.
 
 
 def detect(model: Models, image: ImageLike, **options: Unpack[Options]) -> Detections:
-    """Finds objects in an image. Several models share one pyramid.
+    """Finds objects in an image. Classes with the same features share one pyramid.
 
     Args:
         model: One or several, each loaded, or a bundled model's name, or a path.
@@ -80,8 +75,16 @@ def detect_many(
 
 def in_batches[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
     """Cuts images, or what stands for them, into the lists that suit `Detector.many`."""
-    waiting, size = iter(items), batch_size()
-    return iter(lambda: list(itertools.islice(waiting, size)), [])
+    devices = len(local_devices()) if dense() else 0
+    batch, pixels = [], 0
+    for item in items:
+        batch.append(item)
+        pixels += math.prod((getattr(item, "shape", None) or ())[:2])
+        if len(batch) >= BATCH_SIZES[-1] * devices or pixels >= _BATCH_PIXELS * devices:
+            yield batch
+            batch, pixels = [], 0
+    if batch:
+        yield batch
 
 
 def detect_in_pyramid(
@@ -94,13 +97,13 @@ def detect_in_pyramid(
 
     Args:
         model: One model or several.
-        pyramid: From `pyramid_from_levels` or `hog_pyramid`. Every level that has the finer ones
-            for a root's parts is searched, unless `min_size` or `max_size` is given.
+        pyramid: From `pyramid_from_levels` or `feature_pyramid`. Every level that has the finer
+            ones for a root's parts is searched, unless `min_size` or `max_size` is given.
         image_shape: The height and width that boxes are clipped to. By default, what the finest
             level covers.
         **options: As for `detect`, but the pyramid has its own `levels_per_octave`.
     """
-    models = _listed(model)
+    models = _classes(model)
     if not isinstance(pyramid, Pyramid):
         raise InputError(
             f"expected a Pyramid, not {type(pyramid).__name__}: for an image, call detect"
@@ -108,30 +111,26 @@ def detect_in_pyramid(
     chex.assert_rank(pyramid.cells, 2)
     if options.get("levels_per_octave") is not None:
         raise InputError("levels_per_octave is the pyramid's own: give it to what makes that")
-    low, high = float(pyramid.cells.min()), float(pyramid.cells.max())
-    if not math.isfinite(high - low):
+    if not np.isfinite(pyramid.cells).all():
         raise InputError("the pyramid's features must be finite")
-    # A power of two, so that similar pyramids share the prepared model.
-    cell_range = 2.0 ** math.ceil(math.log2(max(high, 0) - min(low, 0) or 1))
-    levels, piece = jax.device_get(pyramid.levels), Piece(jax.device_put(pyramid), {})
+    levels, pyramid = jax.device_get(pyramid.levels), jax.device_put(pyramid)
     shape = image_shape or tuple((levels.grid[0] * levels.cell_size[0]).tolist())
     least, most = options.get("min_size") or 0, options.get("max_size") or math.inf
 
     def run(model: Model) -> Detections:
-        _check_channels(model, pyramid.cells.shape[1], "the pyramid")
-        settings = settings_for(model, options | {"min_size": least or 1})
-        search = search_for(model, dataclasses.replace(settings, cell_range=cell_range))
-        heights = np.outer([each.shape[0] for each in model.geometries], levels.cell_size)
+        pyramid.check_fits(model.channels, model.label)
+        searcher = searcher_for(model, settings_for(model, options | {"min_size": least or 1}))
+        heights = np.outer([each.shape[0] for each in searcher.target.geometries], levels.cell_size)
         numbers = [set(levels.number[(least <= row) & (row <= most)].tolist()) for row in heights]
         if not has_finer(levels, depth := model.geometries[0].depth).any():
             raise InputError(f"the {model.label} model needs {depth} levels an octave apart")
-        places = search.target.places(levels, numbers, 0)
+        roots = [list(map(Bundle.of, searcher.target.roots(levels, numbers)))]
 
-        def attempt(searches: list[ModelSearch], number: int) -> _Outcomes:
-            found = search.second_visit([search.visit(piece, places, number)], 1)(piece.pyramid, 0)
-            return {search: search.finish(shape, [levels], [found], 1)}
+        def one_piece(visit: Callable, revisit: Callable | None) -> list:
+            found = [visit(pyramid, 0)]
+            return [again[0](pyramid)] if revisit and (again := revisit(found)) else found
 
-        return _until_complete([search], attempt)[search][0]
+        return _in_pieces([searcher], [(levels, roots)], shape, one_piece)[0]
 
     return merge(list(map(run, models)))
 
@@ -140,161 +139,135 @@ class Detector:
     """Models and options, checked and moved to the device once. Call it with an image.
 
     Attributes:
-        models: The models, in the order given.
+        models: A model of each class, in the order given.
         settings: The options as they apply to each.
     """
 
     def __init__(self, model: Models, **options: Unpack[Options]) -> None:
-        self.models = _listed(model)
-        for each in self.models:
-            _check_channels(each, CHANNELS, "an image's HOG")
+        self.models = _classes(model)
         self.settings = [settings_for(each, options) for each in self.models]
-        self._searches = list(map(search_for, self.models, self.settings))
-        # Searches can share a pyramid if they agree on its density and its finest cells.
-        extra = {each.target.per_octave for each in self._searches if each.extra_octave}
-        self._groups = collections.defaultdict(list)
-        for search in self._searches:
-            per_octave = search.target.per_octave
-            extra_octave = per_octave in extra and search.extra_octave is not False
-            self._groups[per_octave, extra_octave].append(search)
+        self._searchers = list(map(searcher_for, self.models, self.settings))
+        self._groups, self._devices = grouped(self._searchers), local_devices()
 
     def __call__(self, image: ImageLike) -> Detections:
-        """Returns the detections of all models together, best first."""
+        """Returns the detections of all classes together, best first."""
         return merge(self.by_model(image))
 
     def by_model(self, image: ImageLike) -> list[Detections]:
-        """Returns each model's detections."""
+        """Returns each class's detections."""
         return self.many([image])[0]
 
     def many(self, images: Sequence[ImageLike]) -> list[list[Detections]]:
-        """Is `by_model` for each image. Those that are small and of one size go as one batch."""
-        pixels = list(map(as_rgb, images))
-        alike = len({each.shape for each in pixels}) == 1 and pixels[0].size <= 3 * _BATCHED_PIXELS
-        # Only whole batches are formed, since each size of batch compiles its own programs.
-        batches = [pixels] if alike and len(pixels) == batch_size() else [[e] for e in pixels]
-        return [by_model for batch in batches for by_model in self._batch(batch)]
-
-    def _batch(self, images: list[np.ndarray]) -> list[list[Detections]]:
-        found: dict[ModelSearch, list[Detections]] = {}
-        for (_, extra_octave), searches in self._groups.items():
-            found |= _until_complete(searches, partial(_search_together, images, extra_octave))
-        return [[found[search][photo] for search in self._searches] for photo in range(len(images))]
+        """Is `by_model` for each image. An accelerator takes those of about one size together."""
+        found: list[dict[Searcher, Detections]] = [{} for _ in images]
+        batched: list[dict[int, Any]] = [{} for _ in self._groups]
+        for number, image in enumerate(map(as_rgb, images)):
+            for (sampling, group), waiting in zip(self._groups, batched, strict=True):
+                shape, targets = image.shape[:2], tuple(each.target for each in group)
+                if dense() and (room := padded(shape, targets, sampling)):
+                    waiting[number] = image, room
+                else:
+                    found[number] |= zip(group, _in_photo(group, sampling, image), strict=True)
+        for (_, group), waiting in zip(self._groups, batched, strict=True):
+            results = find_in_batches(group, list(waiting.values()), self._devices)
+            for number, by_class in zip(waiting, results, strict=True):
+                found[number] |= zip(group, by_class, strict=True)
+        return [[each[searcher] for searcher in self._searchers] for each in found]
 
     def identity(self) -> list:
         """Returns all that decides the detections in an image."""
         return [*map(model_digest, self.models), *self.settings]
 
     def sizes_sought(self) -> list[str]:
-        """Says for each model how large the objects are that it can find."""
+        """Says for each class how large the objects are that it can find."""
         return list(map(sizes_sought, self.models, self.settings))
 
     def check_size(self, image: np.ndarray) -> np.ndarray:
-        """Returns the image unless it is too large once enlarged, so that no batch fails for it."""
-        self.pyramid_plans(image.shape)
+        """Returns the image unless it is too large, so that no batch fails for it."""
+        for sampling, group in self._groups:
+            is_cropped(image.shape[:2], tuple(each.target for each in group), sampling)
         return image
 
-    def pyramid_plans(self, image_shape: tuple[int, ...]) -> list[list[Plan]]:
-        """Returns the pieces of each pyramid that is built for an image of some shape."""
-        return [
-            _shared_layout(searches, image_shape, extra_octave, 1)[0]
-            for (_, extra_octave), searches in self._groups.items()
-        ]
+    def build_pyramids(self, image: np.ndarray) -> None:
+        """Does only the work that comes before any search, a piece at a time, for timing it."""
+        for sampling, group in self._groups:
+            pieces = _pieces(group, sampling, image)
+            scan(
+                image,
+                group[0].features,
+                pieces,
+                lambda each, _: jax.block_until_ready(each.cells).size,
+            )
 
 
-def search_for(model: Model, settings: Settings) -> ModelSearch:
-    """Returns the search of the model's family."""
-    return _prepared(_Snapshot(model), settings)
-
-
-def _listed(model: Models) -> list[Model]:
-    if isinstance(model, str) or not isinstance(model, Sequence):
-        return [as_model(model)]
-    if not (models := list(map(as_model, model))):
+def _classes(model: Models) -> list[Model]:
+    several = isinstance(model, Sequence) and not isinstance(model, str)
+    given: Any = model if several else [model]
+    if not given:
         raise InputError("give one or more models")
-    return models
+    return [each for one in given for each in as_model(one).split()]
 
 
-def _check_channels(model: Model, channels: int, source: str) -> None:
-    if model.channels != channels:
-        raise InputError(
-            f"the {model.label} model takes {model.channels} channels, but {source} has {channels}"
-        )
+def _pieces(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> list[Piece]:
+    return lay_out(image.shape[:2], tuple(each.target for each in group), sampling)
 
 
-class _Snapshot:
-    """A model, compared by what it holds now: its arrays may be changed in place later."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = jax.tree.map(np.array, model)
-        arrays, structure = jax.tree.flatten(self.model)
-        self._content = structure, *((each.shape, each.dtype, each.tobytes()) for each in arrays)
-
-    def __hash__(self) -> int:
-        return hash(self._content)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Snapshot) and self._content == other._content
+def _in_photo(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> list[Detections]:
+    pieces = _pieces(group, sampling, image)
+    tables = [(each.plan.levels, each.roots) for each in pieces]
+    return _in_pieces(group, tables, image.shape, partial(scan, image, group[0].features, pieces))
 
 
-@functools.lru_cache(maxsize=32)
-def _prepared(snapshot: _Snapshot, settings: Settings) -> ModelSearch:
-    """Keeps recent searches, since preparing a star takes a tenth as long as running it."""
-    model = snapshot.model
-    if isinstance(model, Star):
-        return StarSearch(model, settings)
-    return HierarchySearch(model, settings)
+def _in_pieces(
+    group: list[Searcher],
+    pieces: Sequence[tuple[Levels, Sequence[list[Bundle]]]],
+    shape: tuple[int, ...],
+    scan_pieces: Callable[[Callable, Callable | None], list],
+) -> list[Detections]:
+    """Is `Finder.find` a piece at a time, with no capacity that can overflow.
 
+    Args:
+        group: The classes.
+        pieces: Each piece's table of levels, and each class's roots in it.
+        shape: The photo's.
+        scan_pieces: Is `scan`, given its two visitors.
+    """
+    results: dict[int, Detections] = {}
+    waiting = list(range(len(group)))
 
-def _until_complete(
-    searches: list[ModelSearch], run: Callable[[list[ModelSearch], int], _Outcomes]
-) -> dict[ModelSearch, list[Detections]]:
-    """Calls `run(searches, attempt)` for those that are not yet complete."""
-    found: dict[ModelSearch, list[Detections]] = {}
-    attempts = itertools.count()
-    while searches:
-        outcomes = run(searches, next(attempts))
-        for search, (detections, _) in outcomes.items():
-            if search in found:
-                # Of an earlier, incomplete attempt only the work remains.
-                pairs = zip(found[search], detections, strict=True)
-                detections = [merge([earlier[:0], new]) for earlier, new in pairs]
-            found[search] = detections
-        searches = [search for search in searches if not outcomes[search][1]]
-    return found
+    def visit(attempt: int, pyramid: Pyramid, index: int) -> dict[int, Any]:
+        (levels, roots), shared, found = pieces[index], {}, {}  # type: ignore[var-annotated]
+        for number in waiting:
+            slots = group[number].search(pyramid, roots[number], shared, attempt)
+            found[number] = (
+                slots if group[number].finder.rescore else group[number].hits(levels, slots)
+            )
+        return found
 
+    def revisit(found: list[dict]) -> dict[int, Callable[[Pyramid], dict]]:
+        jobs: dict[int, list] = {}
+        for number in (each for each in waiting if group[each].finder.rescore):
+            calls = list(np.ndindex(len(found), len(found[0][number])))
+            marks = group[number].finder.to_rescore([found[i][number][call] for i, call in calls])
+            for (index, call), chosen in zip(calls, marks, strict=True):
+                if chosen.any():
+                    jobs.setdefault(index, []).append((number, call, chosen))
 
-def _shared_layout(
-    searches: list[ModelSearch], shape: tuple[int, ...], extra_octave: bool, batch: int
-) -> tuple[list[Plan], list[list]]:
-    targets = tuple(search.target for search in searches)
-    return lay_out((shape[0], shape[1]), targets, extra_octave, "packed", batch)
+        def rescore(index: int, pyramid: Pyramid) -> dict:
+            for number, call, chosen in jobs[index]:
+                slots, roots = found[index][number], pieces[index][1][number]
+                slots[call] = group[number].rescore(call, pyramid, roots[call], slots[call], chosen)
+            return found[index]
 
+        return {index: partial(rescore, index) for index in jobs}
 
-def _search_together(
-    images: list[np.ndarray], extra_octave: bool, searches: list[ModelSearch], attempt: int
-) -> _Outcomes:
-    """Runs searches on one pyramid."""
-    shape, batch = images[0].shape, len(images)
-    plans, places = _shared_layout(searches, shape, extra_octave, batch)
-
-    def visit(pyramid: Pyramid, index: int) -> list:
-        piece = Piece(pyramid, {}, batch)
-        pairs = zip(searches, places[index], strict=True)
-        return [search.visit(piece, own, attempt) for search, own in pairs]
-
-    def revisit(found: list[list]) -> Callable[[Pyramid, int], list]:
-        visits = [
-            each.second_visit([piece[i] for piece in found], batch)
-            for i, each in enumerate(searches)
-        ]
-        return lambda pyramid, index: [second(pyramid, index) for second in visits]
-
-    stacked = np.concatenate(images) if batch > 1 else images[0]
-    twice = any(each.revisits for each in searches)
-    held = max(e.bytes_held(places[0][i]) for i, e in enumerate(searches)) if plans else 0
-    found = scan(stacked, plans, visit, revisit if twice else None, held)
-    tables = [plan.levels for plan in plans]
-    return {
-        search: search.finish(shape, tables, [piece[i] for piece in found], batch)
-        for i, search in enumerate(searches)
-    }
+    for attempt in itertools.takewhile(lambda _: waiting, itertools.count()):
+        twice = any(group[number].finder.rescore for number in waiting)
+        found = scan_pieces(partial(visit, attempt), revisit if twice else None)
+        for number in waiting:
+            searcher, hits = group[number], [each[number] for each in found]
+            if searcher.finder.rescore:
+                hits = list(map(searcher.hits, (levels for levels, _ in pieces), hits))
+            results[number] = searcher.finish(hits, shape).after(results.get(number))
+        waiting[:] = [number for number in waiting if results[number].overflowed]
+    return [results[number] for number in range(len(group))]

@@ -1,85 +1,107 @@
-"""Chooses the levels that some models need in a photo, and plans each model's places in them."""
+"""Chooses the levels that some classes need in a photo, and plans their roots in them."""
 
-import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from dpmjax.detection.scan import Split, plan_pieces
-from dpmjax.features.plan import CELL_SIZE, Levels, Plan
-from dpmjax.models.hierarchy import Geometry
-from dpmjax.models.star import StarGeometry
+import jax
+import numpy as np
+
+from dpmjax.features.base import Features
+from dpmjax.features.plan import CELL_SIZE, Crop, Levels, Plan, Scales, Shape, plan_pyramid
+from dpmjax.models.model import AnyGeometry
+from dpmjax.search.methods import Method
+from dpmjax.search.roots import Region
 
 
 @dataclasses.dataclass(frozen=True)
-class Target[Structure: (Geometry, StarGeometry)](abc.ABC):
-    """What a model searches, without its weights. Equal targets share their plans.
+class Target:
+    """What a class searches, without its weights. Equal targets share their plans.
 
     Attributes:
-        geometries: The structure of each component.
+        method: The way to search.
+        geometries: The structure of each view.
         per_octave: The levels in an octave.
-        min_sizes: For each component, the height in pixels of the smallest object sought.
+        min_sizes: For each view, the height in pixels of the smallest object sought.
         max_size: The height of the largest.
+        context: How many of its cells beyond a root can change what is found there.
         steps: If given, only levels whose number modulo `per_octave` is one of these are searched.
     """
 
-    geometries: tuple[Structure, ...]
+    method: Method
+    geometries: tuple[AnyGeometry, ...]
     per_octave: int
     min_sizes: tuple[float, ...]
-    max_size: float | None = None
+    max_size: float | None
+    context: float
     steps: frozenset[int] | None = None
 
-    @abc.abstractmethod
-    def last_level(self, geometry: Structure, photo_shape: tuple[int, int]) -> int:
-        """Returns the number of the coarsest level at which a root is sought."""
+    def root_levels(self, photo_shape: Shape) -> list[list[int]]:
+        """Returns the level numbers of each view's root."""
 
-    @abc.abstractmethod
-    def places(self, levels: Levels, numbers: Sequence[Container[int]], bucket: int) -> Any:
-        """Returns where the filters stand, given the level numbers of each component's root.
+        def of_view(geometry: AnyGeometry, least: float) -> list[int]:
+            last = geometry.last_level(photo_shape, Scales(self.per_octave))
+            numbers = levels_between(geometry.shape[0], self.per_octave, least, self.max_size, last)
+            return [k for k in numbers if self.steps is None or k % self.per_octave in self.steps]
 
-        There is room for a photo of `bucket` pixels, so that few array shapes occur.
-        """
-
-    def root_levels(self, photo_shape: tuple[int, int]) -> list[list[int]]:
-        """Returns the level numbers of each component's root."""
-        return [
-            [
-                number
-                for number in levels_between(
-                    each.shape[0], self.per_octave, least, self.max_size,
-                    self.last_level(each, photo_shape),
-                )
-                if self.steps is None or number % self.per_octave in self.steps
-            ]
-            for each, least in zip(self.geometries, self.min_sizes, strict=True)
-        ]  # fmt: skip
+        return list(map(of_view, self.geometries, self.min_sizes))
 
     def with_part_levels(self, numbers: Iterable[Iterable[int]]) -> set[int]:
         """Returns the numbers of all levels that the filters need, given those of each root."""
         roots = (number for each in numbers for number in each)
         return with_finer_levels(roots, self.geometries[0].depth, self.per_octave)
 
+    def roots(
+        self,
+        levels: Levels,
+        numbers: Sequence[Container[int]],
+        pixels: int = 0,
+        within: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> list[Any]:
+        """Plans the roots of each call of the search.
 
-@functools.lru_cache(maxsize=128)
-def lay_out(
-    shape: tuple[int, int],
-    targets: tuple[Target, ...],
-    extra_octave: bool,
-    split: Split,
-    batch: int,
-) -> tuple[list[Plan], list[list[Any]]]:
-    """Returns the pieces of a photo's pyramid, and the targets' places, indexed [piece][target]."""
-    roots = [(target, target.root_levels(shape)) for target in targets]
-    levels = set().union(*(target.with_part_levels(numbers) for target, numbers in roots))
-    plans = plan_pieces(
-        shape, levels, targets[0].per_octave, extra_octave=extra_octave, split=split, batch=batch
-    )
-    return plans, [
-        [target.places(plan.levels, numbers, plan.bucket) for target, numbers in roots]
-        for plan in plans
-    ]
+        Args:
+            levels: The table of levels.
+            numbers: Those of each view's root.
+            pixels: Leaves room for a photo of this size, so that few array shapes occur.
+            within: If given, the first place [2] in the whole level, and the one past the last.
+        """
+        regions = [Region.of(levels, own) for own in numbers]
+        if within:
+            regions = [each.within(*(end - levels.origin for end in within)) for each in regions]
+        return self.method.plan(self.geometries, levels, regions, pixels)
+
+
+class Sampling(NamedTuple):
+    """All that a pyramid's plan depends on: its scales, and its features but for their weights."""
+
+    scales: Scales
+    structure: Any
+
+    @staticmethod
+    def of(scales: Scales, features: Features) -> "Sampling":
+        """Returns a value that can be a key."""
+        return Sampling(scales, jax.tree.structure(features))
+
+    @property
+    def features(self) -> Features:
+        """The features, with no weights."""
+        return self.structure.unflatten([None] * self.structure.num_leaves)
+
+    def plan(self, photo_shape: Shape, numbers: Iterable[int], crop: Crop | None = None) -> Plan:
+        """Is `plan_pyramid`."""
+        return plan_pyramid(photo_shape, sorted(numbers), self.scales, self.features, crop)
+
+    def image_shape(self, photo_shape: Shape, number: int) -> Shape:
+        """Returns the height and width of the largest image that a level is made through."""
+        halvings, step, _ = self.scales.source(number)
+        return self.scales.image_shape(photo_shape, min(halvings, 0), step)
+
+
+def needed_levels(shape: Shape, targets: Sequence[Target]) -> set[int]:
+    """Returns the numbers of all levels that some targets need in a photo."""
+    return set().union(*(each.with_part_levels(each.root_levels(shape)) for each in targets))
 
 
 def level_of_height(rows: int, height: float, per_octave: int) -> float:

@@ -2,25 +2,25 @@
 
 import dataclasses
 import math
-from numbers import Integral
+from collections.abc import Callable
 from typing import TypedDict
 
-from dpmjax.errors import InputError, check_types
-from dpmjax.io.model_file import bundled_models
-from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, Model, smallest_height
-from dpmjax.models.hierarchy import Hierarchy
+import jax
 
-# `dtbb-bounds` adds up nine intervals where the others form one, so it can afford a larger p_e.
-_ERROR_PROBABILITIES = {"dtbb-bounds": 0.05, "cascade-bounds": 0.01, "cf-bounds": 0.01}
+from dpmjax.errors import InputError, check_types
+from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
+from dpmjax.io.model_file import bundled_models
+from dpmjax.models.model import Model
+from dpmjax.search.methods import METHODS, Bounded, Method
 
 
 class Options(TypedDict, total=False):
     """The keywords of `detect`. One that is absent or None takes the model's default.
 
     Attributes:
-        method: One of the model's `METHODS`.
+        method: A `Method` of the model's family, or the name of one.
         threshold: The score that a detection must exceed.
-        top_k: Return at most this many detections for each model. It is also the number of
+        top_k: Return at most this many detections for each class. It is also the number of
             hypotheses that `cf-exact` rescores, 100 by default, and the k of branch and bound.
         levels_per_octave: The scales tried for each doubling of size.
         min_size: The height in pixels of the smallest object sought. The image is enlarged if
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
             does so.
     """
 
-    method: str | None
+    method: str | Method | None
     threshold: float | None
     top_k: int | None
     levels_per_octave: int | None
@@ -44,71 +44,33 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`Options` as they apply to one model, and for a caller's own features their `cell_range`."""
+    """`Options` as they apply to one class."""
 
-    method: str
+    method: Method
     threshold: float
     levels_per_octave: int
     min_size: float | None
     max_size: float | None = None
     top_k: int | None = None
-    error_probability: float = 1.0
     box_regression: bool = True
-    cell_range: float | None = None
-
-    def __post_init__(self) -> None:
-        rules = {
-            "error_probability": (
-                1e-9 <= self.error_probability <= 1 or self.error_probability == math.inf,
-                "from 1e-9 to 1, or inf for raw lookups",
-            ),
-            "threshold": (not math.isnan(self.threshold), "a number"),
-            "levels_per_octave": (
-                isinstance(self.levels_per_octave, Integral)
-                and 1 <= self.levels_per_octave <= MAX_LEVELS_PER_OCTAVE,
-                f"a whole number from 1 to {MAX_LEVELS_PER_OCTAVE}",
-            ),
-            "top_k": (
-                self.top_k is None or (isinstance(self.top_k, Integral) and self.top_k >= 1),
-                "a whole number from 1",
-            ),
-            "min_size": (self.min_size is None or 1 <= self.min_size < math.inf, "at least 1"),
-            "max_size": (
-                self.max_size is None or self.max_size >= (self.min_size or 1),
-                f"at least min_size ({self.min_size or 1:g})",
-            ),
-        }
-        for name, (holds, rule) in rules.items():
-            if not holds:
-                raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}")
 
 
 def settings_for(model: Model, options: Options) -> Settings:
-    """Completes `options` with the model's defaults."""
+    """Completes `options` with the defaults of a model of one class. A threshold may be traced."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"unknown option {min(unknown)!r}: use {', '.join(Options.__annotations__)}"
         )
-    check_types(options, Options.__annotations__)
-    defaults = Settings(model.method, model.threshold, model.levels_per_octave, model.min_size)
     given: dict = {name: value for name, value in options.items() if value is not None}
-    given.setdefault(
-        "error_probability", _ERROR_PROBABILITIES.get(given.get("method", model.method), 1.0)
-    )
-    settings = dataclasses.replace(defaults, **given)
-    if settings.method not in model.METHODS:
-        hierarchy = f"{model.label}-cf"
-        has_twin = settings.method in Hierarchy.METHODS and hierarchy in bundled_models()
-        raise InputError(
-            f"method must be one of {', '.join(model.METHODS)} for the {model.label} model, "
-            f"not {settings.method!r}" + (f"; the bundled {hierarchy} has it" if has_twin else "")
-        )
-    if settings.method in model.CALIBRATED_METHODS and model.cascade is None:
-        raise InputError(
-            f"the {model.label} model has no thresholds for {settings.method}: "
-            "run `dpmjax calibrate`"
-        )
-    smallest = smallest_height(dataclasses.replace(model, min_size=settings.min_size))
+    plain = {n: v for n, v in given.items() if not isinstance(v, Method | jax.core.Tracer)}
+    if traced := given.keys() - plain.keys() - {"method", "threshold"}:
+        raise InputError(f"{min(traced)} must be a plain value: only threshold may be traced")
+    check_types(plain, Options.__annotations__)
+    own = {name: getattr(model, name) for name in ("threshold", "levels_per_octave", "min_size")}
+    _check_ranges(own | plain)
+    method = _method(model, given.pop("method", model.method), given.pop("error_probability", None))
+    settings = Settings(method, **own | given)
+    smallest = settings.min_size or min(model.native_heights)
     if settings.max_size is not None and settings.max_size < smallest:
         raise InputError(
             f"max_size is {settings.max_size:g}, but the {model.label} model starts at "
@@ -117,9 +79,50 @@ def settings_for(model: Model, options: Options) -> Settings:
     return settings
 
 
+def _check_ranges(values: dict) -> None:
+    least = values["min_size"] or 1
+    rules: dict[str, tuple[Callable, str]] = {
+        "error_probability": (
+            lambda chance: 1e-9 <= chance <= 1 or chance == math.inf,
+            "from 1e-9 to 1, or inf for raw lookups",
+        ),
+        "threshold": (lambda score: not math.isnan(score), "a number"),
+        "levels_per_octave": (
+            lambda count: 1 <= count <= MAX_LEVELS_PER_OCTAVE,
+            f"a whole number from 1 to {MAX_LEVELS_PER_OCTAVE}",
+        ),
+        "top_k": (lambda count: count >= 1, "a whole number from 1"),
+        "min_size": (lambda size: 1 <= size < math.inf, "at least 1"),
+        "max_size": (lambda size: size >= least, f"at least min_size ({least:g})"),
+    }
+    for name, (holds, rule) in rules.items():
+        if values.get(name) is not None and not holds(values[name]):
+            raise InputError(f"{name} must be {rule}, not {values[name]!r}")
+
+
+def _method(model: Model, given: str | Method, error_probability: float | None) -> Method:
+    """Finds a method by name, and checks that it suits the model."""
+    known = METHODS[model.family]
+    method = given if isinstance(given, Method) else known.get(given)
+    if method is None or method.family != model.family:
+        twin = f"{model.label}-cf"
+        has_twin = given in METHODS["hierarchy"] and twin in bundled_models()
+        raise InputError(
+            f"method must be one of {', '.join(known)} for the {model.label} model, "
+            f"not {given!r}" + (f"; the bundled {twin} has it" if has_twin else "")
+        )
+    if method.calibrated and model.cascade is None:
+        raise InputError(
+            f"the {model.label} model has no thresholds for {method.name}: run `dpmjax calibrate`"
+        )
+    if error_probability is not None and isinstance(method, Bounded):
+        return dataclasses.replace(method, error_probability=float(error_probability))
+    return method
+
+
 def sizes_sought(model: Model, settings: Settings | None = None) -> str:
     """Says in words how large the objects are that a model can find."""
-    least = (settings and settings.min_size) or smallest_height(model)
+    least = (settings and settings.min_size) or model.smallest_height
     most = settings and settings.max_size
     heights = (
         f"{least:.0f} to {most:.0f} pixels high" if most else f"{least:.0f} pixels high or more"

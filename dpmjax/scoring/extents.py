@@ -1,56 +1,54 @@
 """The boxes of placements, and their refinement from where the parts went."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import chex
 import numpy as np
 
-from dpmjax.chunks import Array
-from dpmjax.models.hierarchy import Geometry, parts_at
-from dpmjax.models.star import PART_SIDE, StarGeometry
+from dpmjax._kernels.arrays import Array, namespace
+from dpmjax.models.model import Model
 
 
-def part_boxes(geometry: Geometry, cell_size: Array, places: Array) -> Array:
-    """Returns x1, y1, x2, y2 [..., parts, 4], given the root's cell size [...] in pixels."""
-    xp = places.__array_namespace__()
-    corners = xp.concat(
-        [places[..., ::-1], (places + np.array(geometry.shape))[..., ::-1]], axis=-1
-    )
-    shrink = (0.5**geometry.part_depths).astype(np.float32)[:, None]
-    return corners.astype(np.float32) * shrink * cell_size[..., None, None]
+class Frames(NamedTuple):
+    """What turns the places of a model's filters into boxes.
 
-
-def object_boxes(geometry: Geometry, parts: Array) -> Array:
-    """Returns the object's box [..., 4] from its parts' [..., parts, 4].
-
-    Each side is the mean of that side of the finest parts along it. Their hull would grow with
-    every outward move of a single part.
+    Attributes:
+        shapes: [views, filters, 2] each filter's rows and columns.
+        zooms: [filters, 1] how many of its cells span one of the root's.
+        side_shares: [filters, 4] how much each filter's x1, y1, x2 and y2 count in the object's.
     """
-    xp = parts.__array_namespace__()
-    finest = parts_at(geometry.depth - 1)
-    y, x = geometry.rest_places[finest].T
-    along = np.stack([x == 0, y == 0, x == x.max(), y == y.max()], axis=1).astype(np.float32)
-    return xp.sum(parts[..., finest, :] * (along / along.sum(axis=0)), axis=-2)
 
+    shapes: Array
+    zooms: Array
+    side_shares: Array
 
-def star_boxes(
-    geometries: Sequence[StarGeometry], components: Array, cell_size: Array, places: Array
-) -> Array:
-    """Returns x1, y1, x2, y2 [n, 1 + parts, 4] of the root and the parts.
+    @staticmethod
+    def of(model: Model) -> "Frames":
+        """Returns the frames of a model of one class."""
+        geometries = [model.geometries[number] for number in model.view_components]
+        return Frames(
+            np.array([each.filter_shapes for each in geometries], np.int32),
+            (2 ** geometries[0].filter_depths[:, None]).astype(np.int32),
+            geometries[0].side_shares.astype(np.float32),
+        )
 
-    Args:
-        geometries: The structure of each component.
-        components: [n] the component of each placement.
-        cell_size: [n] the side in pixels of its root's cells.
-        places: [n, 1 + parts, 2] each filter's top left cell.
-    """
-    parts = len(geometries[0].anchors)
-    chex.assert_shape(places, (len(components), 1 + parts, 2))
-    xp = places.__array_namespace__()
-    shapes = xp.asarray([[each.shape, *[(PART_SIDE, PART_SIDE)] * parts] for each in geometries])
-    corners = xp.concat([places[..., ::-1], (places + shapes[components])[..., ::-1]], axis=-1)
-    shrink = np.float32([1, *[0.5] * parts])[:, None]
-    return corners.astype(np.float32) * (shrink * cell_size[:, None, None])
+    def boxes(
+        self, views: Array, places: Array, cell_size: Array, origin: Array
+    ) -> tuple[Array, Array]:
+        """Returns x1, y1, x2, y2 in pixels of the objects [n, 4] and their filters [n, filters, 4].
+
+        Args:
+            views: [n] the view of each placement.
+            places: [n, filters, 2] each filter's top left cell.
+            cell_size: [n] the side in pixels of the root's cells.
+            origin: [n, 2] where the root's level starts in the whole level.
+        """
+        chex.assert_shape(places, (len(views), len(self.zooms), 2))
+        xp, first = namespace(self, places), places + origin[:, None] * self.zooms
+        ends = first + xp.asarray(self.shapes)[views]
+        corners = xp.concat([first[..., ::-1], ends[..., ::-1]], axis=-1).astype(np.float32)
+        filters = corners * (cell_size[:, None, None] / self.zooms.astype(np.float32))
+        return (filters * self.side_shares).sum(axis=1), filters
 
 
 def regress_boxes(weights: Array, boxes: Array, filters: Array) -> Array:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpmjax._kernels.arrays import namespace
+from dpmjax.features.plan import Levels
+from dpmjax.scoring.extents import Frames
 
 _ROWS = ("scores", "views", "levels", "places", "partial_scores", "boxes", "filter_boxes")
 # The kinds of work, to be multiplied by a number of cells.
@@ -50,7 +52,7 @@ class Placements:
         count: [] no slot from this one on is in use.
         floor: [] a search that stopped short missed nothing above this score.
         work: [3] the cells that met a full filter, a lookup table, and a filter in a subspace.
-        boxes: [slots, 4] the objects in pixels, once `Frames.located` has added them.
+        boxes: [slots, 4] the objects in pixels, once `located` has added them.
         filter_boxes: [slots, filters, 4] the same for the filters.
     """
 
@@ -114,6 +116,13 @@ class Placements:
             return self
         scores, slots = jax.lax.top_k(self.scores, room + 1)
         return self[slots[:room]].replace(floor=jnp.maximum(self.floor, scores[room]))
+
+    def located(self, frames: Frames, table: Levels) -> "Placements":
+        """Adds their boxes, given the model's frames and the pyramid's table of levels."""
+        xp = namespace(self.levels)
+        cell_size, origin = (xp.asarray(a)[self.levels] for a in (table.cell_size, table.origin))
+        boxes, filter_boxes = frames.boxes(self.views, self.places, cell_size, origin)
+        return self.replace(boxes=boxes, filter_boxes=filter_boxes)
 
     def on_host(self, least: float | None = None) -> "Placements":
         """Returns NumPy arrays: all slots, or else only those that score above `least`."""

@@ -64,7 +64,10 @@ def search_dtbb_bounds(bank: Bank, pyramid: Pyramid, sites: Sites, query: Query)
     def step(floor: jax.Array, batch: Batch, queue: Queue, exact: Known) -> tuple[Queue, Known]:
         radius = chebyshev_radius(scene.root_sums(variances, batch), error_probability)
         roots = jnp.where(batch.valid, scene.root_scores(estimates, batch) + radius, -jnp.inf)
-        queue, stages = branch(scene, trees, batch, roots, floor, queue), constant_stages(scene, floor)
+        queue, stages = (
+            branch(scene, trees, batch, roots, floor, queue),
+            constant_stages(scene, floor),
+        )
         queue, exact = filter_roots(scene, queue, exact, stages)
         queue = queue.sift(partial(bound_nodes, scene, trees, 0, floor))
         narrow = partial(narrow_part, scene, trees, floor)

@@ -99,7 +99,9 @@ def star_maps(bank: Bank, pyramid: Pyramid, sites: Sites) -> jax.Array:
         # The best places are constant near the weights, so gradients need not follow the search.
         gain, place = best_place(*jax.lax.stop_gradient((parts, window)))
         own = parts.read(window.level, *place.T[:, None], window.filter)[0, 0]
-        cost = jnp.where(gain > -jnp.inf, window.springs.cost(place - window.anchor).sum(1), jnp.inf)
+        cost = jnp.where(
+            gain > -jnp.inf, window.springs.cost(place - window.anchor).sum(1), jnp.inf
+        )
         gains = (own - cost).reshape(len(slots), -1).sum(axis=1) + scene.bias(component, rows.level)
         return jnp.column_stack([root + gains, root, own.reshape(len(slots), -1)])
 

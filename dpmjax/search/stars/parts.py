@@ -50,9 +50,13 @@ def filter_roots(
         def term(block: jax.Array) -> jax.Array:
             corner = rows.root + take(bank.block_offsets, block)
             weights = take(bank.filters.blocks.weights, block)
-            return responses(weights, scene.pyramid, rows.level[:, None], corner[:, None], 1).ravel()
+            return responses(
+                weights, scene.pyramid, rows.level[:, None], corner[:, None], 1
+            ).ravel()
 
-        gain, blocks = scene.sum_blocks(rows.component, term, scene.bias(rows.component, rows.level))
+        gain, blocks = scene.sum_blocks(
+            rows.component, term, scene.bias(rows.component, rows.level)
+        )
         rows = rows.with_root_gain(gain)
         passes = rows.scores >= take(stages.scores[:, 0], rows.component) - ROUNDING
         return rows, passes, applied + blocks * len(live)

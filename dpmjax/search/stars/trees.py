@@ -128,7 +128,10 @@ def narrow_part(
     window = part_window(scene, _unless(live, rows), row, part)
     mu, low, high = bound_windows(trees, 0, window, lambda mu: others + mu)
     chosen = (jnp.arange(scene.bank.parts) == part[:, None])[..., None]
-    low, high = jnp.where(chosen, low[:, None], rows.low), jnp.where(chosen, high[:, None], rows.high)
+    low, high = (
+        jnp.where(chosen, low[:, None], rows.low),
+        jnp.where(chosen, high[:, None], rows.high),
+    )
     return rows._replace(low=low, high=high), others + mu >= 0
 
 

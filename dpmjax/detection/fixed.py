@@ -1,0 +1,99 @@
+"""Detection as one pure function with fixed shapes, for a caller's own `jit` and `vmap`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Unpack
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from dpmjax._kernels.arrays import Array
+from dpmjax._kernels.loops import on_any_device
+from dpmjax._kernels.resample import pack_photo
+from dpmjax._runtime.compilation import Bundle, compiled
+from dpmjax.detection.detections import Detections, merge
+from dpmjax.detection.finder import Finder
+from dpmjax.detection.layout import Sampling, Target, needed_levels
+from dpmjax.detection.searcher import grouped, searcher_for
+from dpmjax.detection.settings import Options, settings_for
+from dpmjax.errors import InputError
+from dpmjax.features.base import Features
+from dpmjax.features.plan import Plan, Shape, check_size
+from dpmjax.features.pyramid import build_pyramid
+from dpmjax.io.model_file import ModelLike, as_model
+
+# A whole pyramid's plan, and each target's roots in it.
+Tables = tuple[Plan, list[list[Any]]]
+
+
+def detect_fixed(
+    model: ModelLike,
+    image: Array,
+    *,
+    max_detections: int = 100,
+    max_candidates: int = 4096,
+    **options: Unpack[Options],
+) -> Detections:
+    """Is `detect` as a pure function. The weights, the image and the threshold may be traced.
+
+    Args:
+        model: A model of one or many classes, or a name or path.
+        image: [height, width, 3] RGB from 0 to 255, of any dtype.
+        max_detections: The rows of the result. Those past its `count` score minus infinity.
+        max_candidates: How many of each class's best placements are suppressed and vote. If more
+            beat the threshold, the result is marked as `overflowed`.
+        **options: See `Options`.
+    """
+    chex.assert_shape(image, (None, None, 3))
+    if not all(type(each) is int and each >= 1 for each in (max_detections, max_candidates)):
+        raise InputError("max_detections and max_candidates must be whole numbers from 1")
+    searchers = [searcher_for(e, settings_for(e, options)) for e in as_model(model).split()]
+    found = {}
+    for sampling, group in grouped(searchers):
+        tables = plan_whole(image.shape[:2], tuple(each.target for each in group), sampling)
+        encoders = {each.encoding: each.encoder for each in group if each.encoder}
+        stages = partial(
+            _detect,
+            encode=tuple(function for function, _ in encoders.values()),
+            uses=tuple([*encoders, None].index(each.encoding) for each in group),
+            room=max_candidates,
+            most=max_detections,
+        )
+        finders, bases = [each.finder for each in group], [each[1] for each in encoders.values()]
+        arguments = group[0].model.features, finders, bases, Bundle.of(tables), image
+        found |= dict(zip(group, on_any_device(stages, *arguments), strict=True))
+    return merge([each.named(found[each]) for each in searchers], max_detections)
+
+
+def plan_whole(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> Tables:
+    """Plans one pyramid with all the levels that some targets need, and no room to spare."""
+    check_size(shape)
+    levels = needed_levels(shape, targets) or {0}
+    check_size(sampling.image_shape(shape, min(levels)), " once enlarged, and is taken whole")
+    plan = sampling.plan(shape, levels)
+    return plan, [each.roots(plan.levels, each.root_levels(shape)) for each in targets]
+
+
+@partial(compiled, static_argnames=("encode", "uses", "room", "most"))
+def _detect(
+    features: Features,
+    finders: list[Finder],
+    bases: list[Array],
+    tables: Bundle[Tables],
+    image: Array,
+    *,
+    encode: tuple[Callable, ...],
+    uses: tuple[int, ...],
+    room: int,
+    most: int,
+) -> list[Detections]:
+    """Goes from pixels to each class's boxes. A class `uses` one of the encodings, or none."""
+    (plan, roots), shape = tables.opened(), image.shape[:2]
+    pyramid = build_pyramid(features, pack_photo(jnp.asarray(image), math.prod(shape)), plan)
+    encoded = [*(each(basis, pyramid) for each, basis in zip(encode, bases, strict=True)), None]
+    return [
+        finder.find(pyramid, own, encoded[number], shape, room, most)
+        for finder, own, number in zip(finders, roots, uses, strict=True)
+    ]
