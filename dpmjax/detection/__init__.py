@@ -1,1 +1,6 @@
-"""From photos to boxes: buckets, threads, compiled searches and suppression."""
+"""From pixels to labelled boxes."""
+
+from dpmjax.detection.boxes import clip_boxes
+from dpmjax.detection.suppression import suppress
+
+__all__ = ["clip_boxes", "suppress"]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Unpack
 
 import chex
-import jax
 import jax.numpy as jnp
 
 from dpmjax._kernels.arrays import Array
