@@ -1,4 +1,6 @@
 import sys
+import tracemalloc
+import warnings
 
 import numpy as np
 import pillow_heif
@@ -53,12 +55,35 @@ def test_a_cut_file_is_refused_by_name(tmp_path, kind, share):
         read_image(path)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [8400, 10_000, 14_000])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [11_000, 14_000])
 def test_an_image_past_the_limit_is_refused_before_it_is_decoded(tmp_path, side):
     (tmp_path / "huge.pgm").write_bytes(f"P5 {side} {side} 255 ".encode())
-    with pytest.raises(InputError, match="70 megapixels"):
+    with pytest.raises(InputError, match="120 megapixels"):
         read_image(tmp_path / "huge.pgm")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_photo_at_the_limit_is_read_with_no_warning_or_second_copy(tmp_path):
+    Image.new("L", (12_000, 10_000), 128).save(path := tmp_path / "a.jpg")
+    settings = Image.MAX_IMAGE_PIXELS, list(warnings.filters)
+    tracemalloc.start()
+    try:
+        pixels, (_, peak) = read_image(path), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert pixels.shape == (*read_header(path).shape, 3) == (10_000, 12_000, 3)
+    assert pixels.min() == pixels.max() == 128 and peak < 1.1 * pixels.nbytes
+    assert settings == (Image.MAX_IMAGE_PIXELS, warnings.filters)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_bands_join_into_the_whole_photo(tmp_path, orientation, monkeypatch):
+    image = Image.fromarray(RGB).quantize(16)
+    image.save(path := tmp_path / "a.png", exif=tagged(orientation), transparency=3)
+    whole = read_image(path)
+    monkeypatch.setattr("dpmjax.io.images._BAND_PIXELS", 85)
+    np.testing.assert_array_equal(read_image(path), whole)
 
 
 def test_a_folder_is_listed_with_its_links_but_no_circles_or_hidden_files(tmp_path):

@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import json
 
@@ -9,9 +10,14 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmjax import Geometry, Hierarchy, InputError, StarGeometry, load_model, save_model
-from dpmjax.io.model_file import bundled_models
-from dpmjax.models.hierarchy import LINKS, Cascade
+from dpmjax import InputError, load_model, save_model
+from dpmjax.features.base import Features, Given
+from dpmjax.io.model_file import bundled_models, model_bytes, model_digest
+from dpmjax.models.cascades import Cascade
+from dpmjax.models.hierarchy import LINKS, Geometry
+from dpmjax.models.model import Model
+from dpmjax.models.star import StarGeometry
+from dpmjax.plots.model import draw_model
 from tests.synthetic import random_component, random_star
 
 # Version 1, spelled out. Files like this one exist, so it must load as long as dpmjax does.
@@ -78,6 +84,40 @@ STAR_ARRAYS = {
     )
 }
 STAR = STAR_DESCRIPTION, STAR_ARRAYS
+# Version 4 lists classes, and names the features.
+MANY_DESCRIPTION = {
+    "version": 4,
+    "features": {"name": "tinted", "channels": 32, "source": ""},
+    "classes": [
+        {name: value for name, value in each.items() if name != "version"}
+        for each in (
+            DESCRIPTION | {"voting": 0.0},
+            STAR_DESCRIPTION | {"label": "owl", "voting": 0.5, "covered": 0.25},
+        )
+    ],
+}
+MANY_ARRAYS = {
+    **{f"classes.0.{name}": array for name, array in ARRAYS.items()},
+    **{f"classes.1.{name}": array for name, array in STAR_ARRAYS.items()},
+    "features.mix": np.arange(3 * 32, dtype="f4").reshape(3, 32),
+}
+MANY = MANY_DESCRIPTION, MANY_ARRAYS
+
+
+class Tinted(Features):
+    name, channels, mirror_order = "tinted", 32, tuple(range(32))
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def blank(features, **settings):
+    return Model([Geometry((2, 3), 2).zeros(features.channels)], features, **settings)
+
+
+def description_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["dpmjax"])
 
 
 def written(folder, description=None, arrays=None, like=(DESCRIPTION, ARRAYS)):
@@ -115,7 +155,8 @@ def test_version_1_loads_whole(tmp_path):
 def test_round_trip(tmp_path_factory, shapes, depth, links, label, calibrated):
     components = tuple(random_component(Geometry(s, depth, links=links)).mirrored() for s in shapes)
     stages = np.full((2, len(shapes), depth - 1), -np.inf, "f4")
-    model = Hierarchy(components, Cascade(np.arange(2.0), stages) if calibrated else None, label)
+    cascade = Cascade(np.arange(2, dtype="f4"), stages) if calibrated else None
+    model = Model(components, cascade=cascade, label=label)
     path = tmp_path_factory.mktemp("model") / "m.safetensors"
     save_model(model, path)
     assert_equal(load_model(path), model)
@@ -124,7 +165,7 @@ def test_round_trip(tmp_path_factory, shapes, depth, links, label, calibrated):
 @pytest.mark.parametrize(
     ("description", "arrays", "cause"),
     [
-        ({"version": 4}, {}, "format version 4.*upgrade"),
+        ({"version": 5}, {}, "format version 5.*upgrade"),
         ({"version": "1"}, {}, "damaged"),
         ({"components": []}, {}, "bad components"),
         ({"components": [DESCRIPTION["components"][0] | {"depth": 40}]}, {}, "depth is 1 to 4"),
@@ -143,7 +184,7 @@ def test_a_bad_model_is_refused_by_name(tmp_path, description, arrays, cause):
 @given(st.data())
 def test_a_cut_or_altered_file_is_refused(tmp_path_factory, data):
     path = tmp_path_factory.mktemp("model") / "m.safetensors"
-    save_model(Hierarchy((random_component(Geometry((1, 1), 2)),)), path)
+    save_model(Model([random_component(Geometry((1, 1), 2))]), path)
     content = bytearray(path.read_bytes())
     position = data.draw(st.integers(0, len(content) - 1))
     if data.draw(st.booleans()):
@@ -170,7 +211,7 @@ def test_bundled_models_are_calibrated_and_their_springs_are_costs():
         assert model.logistic[0] > 0 and all(each.springs.min() > 0 for each in model.components)
         assert model.trained_on
         assert model.logistic @ [model.threshold, 1] == pytest.approx(0, abs=0.05)
-        assert isinstance(model, Hierarchy) or not name.endswith("-cf")
+        assert model.family == "hierarchy" or not name.endswith("-cf")
 
 
 @pytest.mark.parametrize("like", [(DESCRIPTION, ARRAYS), STAR], ids=["hierarchy", "star"])
@@ -178,8 +219,7 @@ def test_version_3_loads_whole_and_is_written_only_where_needed(tmp_path, like):
     def version(model):
         save_model(model, tmp_path / "saved")
         assert_equal(load_model(tmp_path / "saved"), model)
-        with safetensors.safe_open(tmp_path / "saved", "numpy") as file:
-            return json.loads(file.metadata()["dpmjax"])["version"]
+        return description_of(tmp_path / "saved")["version"]
 
     assert version(load_model(written(tmp_path, like=like))) == like[0]["version"]
     shapes = {"logistic": (2,), "codebook": (4, 32)}
@@ -190,7 +230,8 @@ def test_version_3_loads_whole_and_is_written_only_where_needed(tmp_path, like):
     )
     for name, expected in arrays.items():
         np.testing.assert_array_equal(getattr(model, name), expected)
-    assert model.voting == 0.25 and getattr(model, "covered", 0.4) == 0.4 and version(model) == 3
+    assert model.voting == 0.25 and version(model) == 3
+    assert model.covered == (0.4 if like is STAR else 0.5)
     with pytest.raises(InputError, match="bad voting"):
         load_model(written(tmp_path, {"version": 3, "voting": -1, "covered": 0.5}, like=like))
 
@@ -237,3 +278,116 @@ def test_a_star_makes_the_round_trip(tmp_path_factory, seed, reach, extra_octave
 def test_a_bad_star_is_refused_by_name(tmp_path, description, arrays, cause):
     with pytest.raises(InputError, match=f"model.safetensors: .*{cause}"):
         load_model(written(tmp_path, description, arrays, STAR))
+
+
+@pytest.mark.parametrize("name", bundled_models())
+def test_a_bundled_model_keeps_its_digest_and_has_only_float_weights(name):
+    model = load_model(name)
+    with safetensors.safe_open(bundled_models()[name], "numpy") as file:
+        assert model_digest(model) == file.metadata()["sha256"]
+    slopes = jax.eval_shape(jax.grad(lambda m: m.components[0].filters.sum()), model)
+    assert jax.tree.structure(slopes) == jax.tree.structure(model)
+    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(model.components))
+
+
+def test_version_4_loads_whole(tmp_path):
+    path, supplied = written(tmp_path, like=MANY), Tinted(gain=2)
+    model = load_model(path, features=supplied)
+    assert type(model.features) is Tinted and model.features.gain == 2 and supplied.weights is None
+    np.testing.assert_array_equal(model.features.weights["mix"], MANY_ARRAYS["features.mix"])
+    assert len(jax.tree.leaves(model)) == 4 + 5 + 1
+    save_model(model, tmp_path / "again")
+    assert description_of(tmp_path / "again") == MANY_DESCRIPTION
+    assert_equal(load_model(tmp_path / "again", Tinted(gain=2)), model)
+
+    kite, owl = (dataclasses.replace(each, features="hog") for each in model.split())
+    assert_equal(kite, load_model(written(tmp_path)))
+    changes = {"version": 3, "label": "owl", "voting": 0.5, "covered": 0.25}
+    assert_equal(owl, load_model(written(tmp_path, changes, like=STAR)))
+
+
+@pytest.mark.parametrize(
+    ("features", "cause"),
+    [
+        (None, r"'tinted' features are not in this dpmjax.*features="),
+        ("hog", "name 'tinted', not 'hog'"),
+        (Tinted, "or a `Features`"),
+        (Tinted(channels=3, mirror_order=None), "channels 32, not 3"),
+        (Tinted(source="sha256:12"), "source '', not 'sha256:12'"),
+        (Tinted(weights={"mix": np.zeros(3)}), r"shapes {'mix': \(3, 32\)}"),
+    ],
+)
+def test_features_that_are_missing_or_not_the_files_are_refused(tmp_path, features, cause):
+    with pytest.raises(InputError, match=f"model.safetensors: .*{cause}"):
+        load_model(written(tmp_path, like=MANY), features)
+
+
+@pytest.mark.parametrize(
+    ("description", "arrays", "cause"),
+    [
+        ({"classes": []}, {}, "bad classes"),
+        ({"classes": "kite"}, {}, "damaged"),
+        ({"classes": MANY_DESCRIPTION["classes"] * 2}, {}, "damaged"),
+        ({"classes": MANY_DESCRIPTION["classes"][:1]}, {}, "bad classes"),
+        ({"features": "os.system"}, {}, "damaged"),
+        ({"features": {"name": ["a"], "channels": 32, "source": ""}}, {}, "bad features"),
+        ({"features": {"name": "tinted", "channels": 9, "source": ""}}, {}, "bad features"),
+        ({"features": {"name": "hog-colour", "channels": 32, "source": ""}}, {}, "channels 32"),
+        ({"features": {"name": "hog", "channels": 32, "source": ""}}, {}, "feature weights"),
+        ({}, {"features.mix": np.array([np.nan], "f4")}, "bad features.mix"),
+        ({}, {"classes.1.components.0.springs": np.zeros((2, 2), "f4")}, "springs of at least"),
+    ],
+)
+def test_a_bad_version_4_is_refused_by_name(tmp_path, description, arrays, cause):
+    with pytest.raises(InputError, match=f"model.safetensors: .*{cause}"):
+        load_model(written(tmp_path, description, arrays, MANY), Tinted())
+
+
+@pytest.mark.parametrize(
+    ("model", "version"),
+    [
+        (blank(Given(5)), 3),
+        (blank(Given(32)), 4),
+        (Model([Geometry((2, 2), 1).zeros(40)], "hog-colour"), 4),
+        (Model.joined([blank(Given(5), label=str(number)) for number in range(12)]), 4),
+    ],
+)
+def test_our_own_features_and_given_cells_need_no_argument(tmp_path, model, version):
+    save_model(model, path := tmp_path / "m")
+    assert description_of(path)["version"] == version
+    assert_equal(load_model(path), model)
+    if isinstance(model.features, Given):
+        features = Tinted(channels=model.channels, mirror_order=None)
+        assert load_model(path, features).features is features
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (blank(Tinted(weights={"index": np.arange(3)})), "float arrays by name"),
+        (blank(Tinted(weights={"layer": {"mix": np.zeros(3)}})), "float arrays by name"),
+        (blank(Tinted(), method="mine"), "bad method"),
+        (blank(Tinted(), extra_octave=True), "no extra octave"),
+        (Model([Geometry((2, 2), 1).zeros(5)], "hog"), "32 channels of its hog features"),
+    ],
+)
+def test_what_a_file_would_lose_is_not_saved(model, cause):
+    with pytest.raises(InputError, match=cause):
+        model_bytes(model)
+
+
+def test_show_and_convert_take_many_classes_on_unknown_features(cli, tmp_path):
+    path = written(tmp_path, like=MANY)
+    status, out, _ = cli("show", path, "--output=model.png")
+    assert status == 0 and all(words in out for words in ("kite: ", "owl: ", "tinted, 32 channels"))
+    status, out, _ = cli("convert", path, "--output=copy.safetensors")
+    assert status == 0 and "kite, owl, 2 components" in out
+    assert_equal(load_model("copy.safetensors", Tinted()), load_model(path, Tinted()))
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (5, 4, 3)])
+def test_filters_are_drawn_as_their_features_picture_them(shape):
+    colour = np.float32([1, 0.5, 0] if len(shape) == 3 else 1)
+    figure = draw_model(blank(Tinted(picture=lambda _: np.broadcast_to(colour, shape))))
+    for axes in figure.axes[:2]:
+        assert (axes.images[0].get_array() == colour).all()

@@ -8,7 +8,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -125,8 +125,11 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
     with naming(path), open(path, "rb") as file:
         content = file if file.seekable() else io.BytesIO(file.read())
         formats = _heic_formats() if _HEIC.match(content.read(12)) else _FORMATS
+        # Pillow warns below our limit. `catch_warnings` would undo other threads' filters.
+        filters = cast(list, warnings.filters)
+        filters.insert(0, _NO_BOMB_WARNING)
         try:
-            with _open(content, formats) as image:
+            with Image.open(content, formats=formats) as image:
                 check_size((image.height, image.width))
                 yield image
         except UnidentifiedImageError as error:
@@ -134,19 +137,11 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
         except Image.DecompressionBombError as error:
             raise InputError(f"the limit is {MAX_PIXELS // 10**6} megapixels") from error
         except (SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
-            raise InputError(f"the image is damaged ({error})") from error
-
-
-def _open(content: IO[bytes], formats: tuple[str, ...]) -> Image.Image:
-    """Opens without Pillow's warning at 89 megapixels, since `check_size` holds the limit."""
-    # `catch_warnings` is not safe in threads: each may restore the list that another changed.
-    filters: list = warnings.filters  # type: ignore[assignment]
-    filters.insert(0, _NO_BOMB_WARNING)
-    try:
-        return Image.open(content, formats=formats)
-    finally:
-        with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
-            filters.remove(_NO_BOMB_WARNING)
+            limit = ", or is past Pillow's limit for AVIF" * ("decode frame" in str(error))
+            raise InputError(f"the image is damaged{limit} ({error})") from error
+        finally:
+            with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
+                filters.remove(_NO_BOMB_WARNING)
 
 
 def _heic_formats() -> tuple[str, ...]:
@@ -170,7 +165,7 @@ def _with_end_marker(path: Path) -> np.ndarray | None:
     """Reads a JPEG that lacks only its end marker: then what is put before one changes nothing."""
     content = path.read_bytes().removesuffix(b"\xff")
     first, second = (
-        _pixels(_open(io.BytesIO(content + filler + b"\xff\xd9"), ("JPEG",)))
+        _pixels(Image.open(io.BytesIO(content + filler + b"\xff\xd9"), formats=["JPEG"]))
         for filler in (b"", bytes(range(100, 200)))
     )
     return first if np.array_equal(first, second) else None

@@ -24,6 +24,7 @@ ModelLike = Model | PathLike
 
 MAX_MODEL_BYTES = 256 * 2**20
 
+_TOO_LARGE = f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB"
 _BUNDLED = Path(__file__).parents[1] / "pretrained"
 
 
@@ -35,15 +36,13 @@ def bundled_models() -> dict[str, Path]:
 def load_model(source: PathLike, features: Features | None = None) -> Model:
     """Loads a bundled model by its name, or by its path a model file or a voc-release5 `.mat`.
 
-    Loading runs no code from the file, so a model on features of your own needs `features`. They
-    must have the name and channels that the file records, and are given its weights.
+    A file holds no code, so features of your own come from `features`, and get the file's weights.
     """
     model = read_model(source)
     with naming(source):
         if features is not None:
-            return dataclasses.replace(
-                model, features=fitted(as_features(features), model.features)
-            )
+            supplied = fitted(as_features(features), model.features)
+            return dataclasses.replace(model, features=supplied)
         if isinstance(model.features, Given) and model.features.name != Given.name:
             raise InputError(
                 f"its {model.features.name!r} features are not in this dpmjax, and a file holds no "
@@ -63,7 +62,8 @@ def read_model(source: PathLike) -> Model:
             raise InputError(f"it is a folder; its model is {path / 'model.safetensors'}")
         if not path.is_file():
             raise InputError(f"no such model file, and not one of {', '.join(bundled)}")
-        _check_bytes(path.stat().st_size)
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise InputError(_TOO_LARGE)
         if path.suffix.lower() == ".xml":
             raise InputError("OpenCV's XML is not read: use voc-release5's .mat file of the model")
         if path.suffix.lower() == ".mat":
@@ -78,7 +78,7 @@ def read_model(source: PathLike) -> Model:
             return model
         except safetensors.SafetensorError as error:
             raise InputError(f"not a safetensors file, or a damaged one ({error})") from error
-        except (KeyError, TypeError, json.JSONDecodeError, RecursionError) as error:
+        except (KeyError, TypeError, OverflowError, json.JSONDecodeError, RecursionError) as error:
             raise InputError(f"the model's description is damaged ({error!r})") from error
 
 
@@ -106,7 +106,8 @@ def model_bytes(model: Model) -> bytes:
     text, arrays = _flattened(model)
     decode(json.loads(text), arrays)  # Never write what could not be read back.
     content = safetensors.numpy.save(arrays, {"dpmjax": text, "sha256": _checksum(text, arrays)})
-    _check_bytes(len(content))
+    if len(content) > MAX_MODEL_BYTES:
+        raise InputError(_TOO_LARGE)
     return content
 
 
@@ -122,11 +123,6 @@ def is_model_file(path: Path) -> bool:
             return "dpmjax" in (file.metadata() or {})
     except safetensors.SafetensorError:
         return False
-
-
-def _check_bytes(count: int) -> None:
-    if count > MAX_MODEL_BYTES:
-        raise InputError(f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB")
 
 
 def _flattened(model: Model) -> tuple[str, dict[str, np.ndarray]]:

@@ -6,7 +6,6 @@ which leads to a filter. Weights sit in numbered blocks that mirrored components
 
 __lazy_modules__ = ["scipy.io"]
 
-import dataclasses
 import io
 import struct
 import zlib
@@ -24,6 +23,7 @@ from dpmjax.io.matlab import only_variable
 from dpmjax.models.model import Model
 from dpmjax.models.star import PART_SIDE, StarComponent, StarGeometry
 
+_DAMAGE = OSError, ValueError, TypeError, IndexError, struct.error, zlib.error
 _REACH = 4
 _PINNED = 100  # A spring this stiff holds the root in place whatever its filter gains by moving.
 
@@ -31,22 +31,11 @@ _PINNED = 100  # A spring this stiff holds the root in place whatever its filter
 def read_release5(path: Path) -> Model:
     """Reads a `.mat` file that holds a mixture of stars in the variable `model`."""
     try:
-        saved = scipy.io.loadmat(
-            io.BytesIO(only_variable(path.read_bytes(), "model")),
-            squeeze_me=True,
-            struct_as_record=False,
-        )
+        content = io.BytesIO(only_variable(path.read_bytes(), "model"))
+        saved = scipy.io.loadmat(content, squeeze_me=True, struct_as_record=False)
     except InputError:
         raise
-    except (
-        scipy.io.matlab.MatReadError,
-        OSError,
-        ValueError,
-        TypeError,
-        IndexError,
-        struct.error,
-        zlib.error,
-    ) as error:
+    except (scipy.io.matlab.MatReadError, *_DAMAGE) as error:
         raise InputError(f"not a MATLAB file, or a damaged one ({error})") from error
     if "model" not in saved:
         raise InputError("the MATLAB file has no variable named `model`")
@@ -82,7 +71,7 @@ def _star(model: Any) -> Model:
         [each.x1, each.y1, each.x2, each.y2] if np.size(getattr(each, "x1", [])) else unchanged
         for each in np.atleast_1d(model.bboxpred)
     ]
-    return dataclasses.replace(star, regression=np.array(regression, np.float32))
+    return Model(star.components, classes=star.classes, regression=np.array(regression, np.float32))
 
 
 def _component(model: Any, rule: Any) -> StarComponent:

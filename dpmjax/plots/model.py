@@ -1,13 +1,13 @@
 """Draws a model: its filters at each resolution, and its springs."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Ellipse, Rectangle
 
-from dpmjax._kernels.arrays import Array
 from dpmjax.features.base import Features
 from dpmjax.features.hog import HOG
 from dpmjax.io.model_file import ModelLike, read_model
@@ -20,15 +20,12 @@ _DRAWN_COST = 0.01
 
 
 def draw_model(model: ModelLike) -> Figure:
-    """Returns a row of pictures for each component: the filters of each depth, then the springs.
-
-    Several classes stand side by side, in a grid.
-    """
+    """Returns a panel for each class, with a row for each component: filters, then springs."""
     classes = (model if isinstance(model, Model) else read_model(model)).split()
     columns = math.ceil(math.sqrt(len(classes)))
     grid = math.ceil(len(classes) / columns), columns
     figure = Picture(layout="constrained")
-    areas = figure.subfigures(*grid).flat if len(classes) > 1 else [figure]
+    areas = figure.subfigures(*grid, squeeze=False).flat if len(classes) > 1 else [figure]
     sizes = [_draw_class(area, each) for area, each in zip(areas, classes, strict=False)]
     figure.set_size_inches(np.max(sizes, axis=0) * grid[::-1])
     return figure
@@ -39,7 +36,7 @@ def _draw_class(figure: Figure | SubFigure, model: Model) -> tuple[float, float]
     aspects = np.array([each.shape[0] / each.shape[1] for each in model.geometries])
     panels = model.geometries[0].depth + 1
     figure.suptitle(model.label, parse_math=False)
-    rows = figure.subplots(len(aspects), panels, squeeze=False, height_ratios=aspects)
+    rows = figure.subplots(len(aspects), panels, squeeze=False, height_ratios=list(aspects))
     for row, component in zip(rows, model.components, strict=True):
         if model.family == "star":
             _draw_star(row, component, model.features, model.reach)
@@ -47,6 +44,9 @@ def _draw_class(figure: Figure | SubFigure, model: Model) -> tuple[float, float]
             for depth, axes in enumerate(row[:-1]):
                 draw_filters(axes, component, depth, model.features)
             _draw_springs(row[-1], component)
+        high, wide = component.geometry.shape
+        row[-1].set(xlim=(0, wide), ylim=(high, 0), xticks=[], yticks=[], aspect="equal")
+        row[-1].set_title("springs", fontsize="medium")
     links = "" if model.family == "star" else " Red: lateral links, thicker if stiffer."
     figure.supxlabel(f"Ellipses: the move that costs {_DRAWN_COST}.{links}", fontsize="small")
     width = min(3.2, 5.5 / aspects.max())
@@ -60,9 +60,7 @@ def draw_filters(axes: Axes, component: Component, depth: int, features: Feature
     _draw_placed(axes, features, component.filters[parts], geometry.rest_places[parts], shape)
 
 
-def _draw_placed(
-    axes: Axes, features: Features, filters: Array, places: Array, shape: Array
-) -> None:
+def _draw_placed(axes: Axes, features: Features, filters: Any, places: Any, shape: Any) -> None:
     """Draws filters [n, rows, columns, channels] at places [n, 2] in an area of `shape` cells."""
     rows, columns = filters.shape[1:3]
     places = places - np.minimum(places.min(axis=0), 0)
@@ -92,7 +90,6 @@ def _draw_star(row: list[Axes], star: StarComponent, features: Features, reach: 
     for (y, x), (height, width) in zip(centres, moves, strict=True):
         row[2].plot([shape[1] / 2, x], [shape[0] / 2, y], color="#2196f3", linewidth=0.7)
         row[2].add_patch(Ellipse((x, y), width, height, color="#2196f3", alpha=0.35))
-    _frame_springs(row[2], star.geometry.shape)
 
 
 def _draw_springs(axes: Axes, component: Component) -> None:
@@ -110,10 +107,3 @@ def _draw_springs(axes: Axes, component: Component) -> None:
         moves = np.sqrt(_DRAWN_COST / np.maximum(component.springs[part - 1], 1e-9))
         height, width = 2 * np.minimum(moves, geometry.reach) * cell[part]
         axes.add_patch(Ellipse(centres[part], width, height, color="#2196f3", alpha=0.35))
-    _frame_springs(axes, geometry.shape)
-
-
-def _frame_springs(axes: Axes, shape: tuple[int, int]) -> None:
-    axes.set(xlim=(0, shape[1]), ylim=(shape[0], 0), xticks=[], yticks=[])
-    axes.set_aspect("equal")
-    axes.set_title("springs", fontsize="medium")
