@@ -77,7 +77,9 @@ class ObjectClass:
 
     def __post_init__(self) -> None:
         for name in ("regression", "cascade", "logistic", "codebook"):
-            copy = jax.tree.map(np.array, getattr(self, name), is_leaf=lambda x: type(x) is list)
+            copy = jax.tree.map(
+                np.array, getattr(self, name), is_leaf=lambda x: type(x) in (list, tuple)
+            )
             jax.tree.map(lambda array: array.setflags(write=False), copy)
             object.__setattr__(self, name, copy)
 
