@@ -4,7 +4,8 @@ import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dpmjax import Component, Star, StarComponent, StarGeometry
+from dpmjax import Component, Model
+from dpmjax.models import StarComponent, StarGeometry
 
 
 def random_component(geometry, seed=0):
@@ -31,7 +32,7 @@ def random_star(seed=0, spring=0.02, **fields):
             a.astype("f4") for a in (root, filters, springs, slopes, random.normal(0, 0.1, 2))
         )
         components.append(StarComponent(*arrays, geometry))
-    return Star(tuple(components), **fields)
+    return Model(tuple(components), **fields)
 
 
 def noise(height, width, seed=0):

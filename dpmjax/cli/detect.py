@@ -26,7 +26,6 @@ from dpmjax.io.dataset import Photo
 from dpmjax.io.drawings import is_drawn_copy
 from dpmjax.io.files import files_in
 from dpmjax.io.folders import is_photo, skipped
-from dpmjax.models.families import smallest_height
 from dpmjax.notes import counted, say
 from dpmjax.plots.detections import draw_detections
 
@@ -141,7 +140,7 @@ def _images_at(paths: list[str], *, drawing: bool) -> list[str]:
 
 def _hint(detector: Detector) -> str:
     pairs = zip(detector.models, detector.settings, strict=True)
-    least = min(settings.min_size or smallest_height(model) for model, settings in pairs)
+    least = min(settings.min_size or model.smallest_height for model, settings in pairs)
     return (
         f"nothing was found: for smaller objects try --min_size={max(least // 2, 1):.0f}, "
         "or else a lower --threshold"

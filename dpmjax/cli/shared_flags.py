@@ -11,8 +11,8 @@ from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import FORMATS, load_dataset
-from dpmjax.models.families import ALL_METHODS
 from dpmjax.notes import say
+from dpmjax.search.methods import METHOD_NAMES
 
 MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat file."
 
@@ -20,7 +20,7 @@ MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat
 def declare_options(command: Command, threshold_default: str) -> None:
     """Declares the options of detection."""
     flag = command.flag
-    flag(flags.DEFINE_enum, "method", None, ALL_METHODS, "The search. Default: the model's.")
+    flag(flags.DEFINE_enum, "method", None, METHOD_NAMES, "The search. Default: the model's.")
     flag(
         flags.DEFINE_float, "threshold", None, f"The score to exceed. Default: {threshold_default}."
     )

@@ -20,7 +20,7 @@ from dpmjax.io.images import read_header
 from dpmjax.io.labels.assembly import UNREADABLE
 from dpmjax.io.layouts import TESTING_SPLITS, DataLike, as_dataset, with_boxes
 from dpmjax.io.provenance import recorded
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 from dpmjax.notes import note
 
 # Training pushes the background under -1, so a little lower has nearly the whole curve.
@@ -167,7 +167,7 @@ def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found
         curve = Curve.of([match_in(data.photos[row], label, detections[row]) for row in rows])
         seen = recorded(scored.photos, model.trained_on)
         reports.append(
-            ClassReport(label, used.method, used.threshold, curve, detections, len(seen))
+            ClassReport(label, used.method.name, used.threshold, curve, detections, len(seen))
         )
         notes += _flatteries(model, scored, label, seen)
     return Report(tuple(reports), data.title, len(rows), tuple(notes))
