@@ -33,7 +33,7 @@ class Images(NamedTuple):
         offset: [entries] where each starts in the buffer.
         source: [entries] the entry that it halves, or -1 for the photo.
         scales: [entries, 2, 3] for each axis: the whole source's length, the whole image's, and how
-            far the crop starts after its source's, where a source pixel is twice the image's length.
+            far the crop starts after its source's, in the units of `_taps`.
     """
 
     shape: Array

@@ -83,7 +83,7 @@ def fill_strips(
         address = take(storage.first, level) + y * take(storage.stride, level) + x
         stored = exists & (y < take(storage.shape[:, 0], level))
         rows = jnp.where(stored, address // STRIP_COLUMNS, len(cells))[:size]
-        new, rows = settled((new.astype(jnp.float32).reshape(size, -1), rows))
-        return cells.at[rows].set(new, mode="drop", unique_indices=True)
+        new = new.astype(jnp.float32).reshape(size, -1)
+        return cells.at[settled(rows)].set(new, mode="drop", unique_indices=True)
 
     return for_each_chunk(strips.count, strips.capacity, size, step, cells) if size else cells

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from dpmjax._runtime import recycling
 from dpmjax._runtime.devices import dense, on_cpu
@@ -74,20 +75,22 @@ def compiled[**Arguments, Result](
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if type(core.find_top_trace(())).__name__ != "EvalTrace":
+            return inlined(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments
         static = {name: given.pop(name) for name in names if name in given}
         arrays, structure = jax.tree.flatten(given)
-        if any(isinstance(each, jax.core.Tracer) for each in arrays):
-            return inlined(*args, **kwargs)
-        setting = structure, tuple(map(jax.typeof, arrays)), dense(), on_cpu(), jax.enable_x64.value
+        setting = structure, dense(), on_cpu(), jax.enable_x64.value
+        # Asking JAX for the type of a host array is slow.
+        kinds = ((a.shape, a.dtype) if type(a) is np.ndarray else jax.typeof(a) for a in arrays)
 
         def trace() -> Program:
-            run, buffers, results = traced_once(function, static, setting)
+            run, buffers, results = traced_once(function, static, arrays, setting)
             run.__name__ = getattr(function, "__name__", "program")
             options = _CPU_OPTIONS if on_cpu() else None
             return jax.jit(run, donate_argnums=0, compiler_options=options), buffers, results
 
-        run, buffers, results = _programs.get((call, *static.items(), setting), trace)
+        run, buffers, results = _programs.get((call, *static.items(), setting, *kinds), trace)
         outputs, spent = run(list(map(recycling.take, buffers)), *arrays)
         recycling.give(*spent)
         return results.unflatten(outputs)

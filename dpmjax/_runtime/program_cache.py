@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import io
 import pickle
 import tempfile
@@ -17,6 +18,7 @@ from typing import Any
 
 import jax
 
+from dpmjax._runtime.devices import on_cpu
 from dpmjax._runtime.recycling import hoisted
 
 # What `hoisted` returns, and the structure of the results.
@@ -32,19 +34,24 @@ def keep_programs_in(folder: Path | None) -> None:
     _folder = folder
 
 
-def traced_once(function: Callable, static: dict[str, Any], setting: tuple) -> Program:
-    """Traces a function. `setting` starts with its other arguments' structure and their types."""
-    (structure, kinds, *modes), results = setting, []
+def traced_once(
+    function: Callable, static: dict[str, Any], leaves: list, setting: tuple
+) -> Program:
+    """Traces a function, given its other arguments' leaves. `setting` begins with their tree."""
+    (structure, *modes), kinds, results = setting, map(jax.typeof, leaves), []
     arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in kinds]
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
-        outputs, tree = jax.tree.flatten(function(**structure.unflatten(arrays), **static))
+        given = inspect.signature(function).bind_partial()
+        given.arguments.update(structure.unflatten(arrays), **static)
+        outputs, tree = jax.tree.flatten(function(*given.args, **given.kwargs))
         results.append(tree)
         return outputs
 
     def trace() -> tuple[jax.export.Exported, Any]:
         run, buffers = hoisted(flat, *arrays)
-        return jax.export.export(jax.jit(run))(buffers, *arrays), (len(buffers), results[0])
+        export = jax.export.export(jax.jit(run), platforms=["cpu"] if on_cpu() else None)
+        return export(buffers, *arrays), (len(buffers), results[0])
 
     if not _folder or not (key := _key(function, static, structure, str(arrays), modes)):
         return *hoisted(flat, *arrays), results[0]

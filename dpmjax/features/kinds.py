@@ -1,5 +1,7 @@
 """The features that come with the library, by name."""
 
+from collections.abc import Hashable
+
 from dpmjax.errors import InputError, enforce
 from dpmjax.features.base import MAX_REACH, Features, Given
 from dpmjax.features.colour import HogColour
@@ -25,6 +27,9 @@ def as_features(features: Features | str) -> Features:
         in (None, *range(MAX_REACH + 1)),
         "a mirror_order that lists each channel once, or None": order is None
         or sorted(order) == list(range(channels)),
+        "only hashable attributes, such as tuples, beside their weights": all(
+            isinstance(value, Hashable) or key == "weights" for key, value in vars(features).items()
+        ),
     }
     enforce(rules, f"{type(features).__name__} features must have")
     return features

@@ -90,9 +90,11 @@ class Scales(NamedTuple):
 class Crop(NamedTuple):
     """The part of some levels, whole octaves apart, that lies under a rectangle of the coarsest.
 
+    A cell equals the whole level's if more cells than the features' reach lie between it and a cut.
+
     Attributes:
         low: The rectangle's first cell (y, x).
-        high: The one past its last.
+        high: The one past its last. From the level's own last on, nothing is cut off.
         halvings: Unless 0, the plan starts from this image of those levels, and not the photo.
     """
 
@@ -158,6 +160,10 @@ def plan_pyramid(
     """Plans the levels of some ascending numbers, with no room to spare."""
     sources = [scales.source(number) for number in numbers]
     start = crop.halvings if crop else 0
+    if crop and (features.reach is None or len({step for _, step, _ in sources}) != 1):
+        raise InputError("only local features, at levels whole octaves apart, can be cropped")
+    if start and start > sources[0][0]:
+        raise InputError(f"level {numbers[0]} is finer than an image halved {start} times")
     names = sorted({(n, step) for top, step, _ in sources for n in range(min(top, start), top + 1)})
     entries = max(_SMALLEST_TABLE, 1 << (max(len(names), len(numbers), 1) - 1).bit_length())
 
@@ -171,17 +177,21 @@ def plan_pyramid(
     if crop:
         top, _, cell = sources[-1]
         zoom = table([cell << top - halvings for halvings, _ in names])[:, None]
-        low, high = zoom * crop.low, np.minimum(zoom * crop.high, whole)
+        to_the_end = crop.high >= cell_count(whole[names.index(sources[-1][:2])], cell)
+        low = (zoom * crop.low).clip(0, whole)
+        high = np.where(to_the_end, whole, zoom * crop.high).clip(low, whole)
     depths = table([max(halvings - start, 0) for halvings, _ in names])
     parents = table([names.index((n - 1, step)) + 1 if n > start else 0 for n, step in names]) - 1
     source_shape = np.array(whole[0] if start else photo_shape)
     window = np.array([(0, 0), source_shape])
     if crop:
-        # Three pixels to spare hold every tap.
-        ratio = source_shape / whole[0]
-        window = np.array([low[0] * ratio - 3, high[0] * ratio + 4], int).clip(0, source_shape)
-    parent_whole, parent_low = (
-        np.vstack([own, photo])[parents] for own, photo in ((whole, source_shape), (low, window[0]))
+        reads = np.flatnonzero(parents[: len(names)] < 0)
+        starts, ends = (edge[reads] * source_shape // whole[reads].clip(1) for edge in (low, high))
+        # Two pixels to spare hold every tap.
+        window = np.array([starts.min(axis=0) - 2, ends.max(axis=0) + 3]).clip(0, source_shape)
+    parent_whole, parent_low, parent_high = (
+        np.vstack(each)[parents]
+        for each in zip((whole, low, high), (source_shape, *window), strict=True)
     )
     shapes = (high - low).astype(np.int32)
     needed = (depths == 0) | (shapes.min(axis=1) >= _SHORTEST_SIDE)
@@ -189,7 +199,8 @@ def plan_pyramid(
     sizes = 3 * shapes[:, 0] * bricks[:, 1] * BRICK[1]
     shift = 2 * (low * parent_whole - parent_low * whole)
     # Addresses and the edges of pixels are 32-bit integers.
-    if max(sizes.sum() + 2 * MARGIN, (2 * shapes * parent_whole + 16 * whole).max()) >= 2**31:
+    edges = 2 * whole * (parent_high - parent_low + 4)
+    if max(sizes.sum() + 2 * MARGIN, edges.max()) >= 2**31:
         raise InputError(f"levels of {shapes[0, 1]}x{shapes[0, 0]} pixels are too large to hold")
     images = Images(
         shapes,

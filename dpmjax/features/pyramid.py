@@ -16,6 +16,7 @@ from dpmjax._kernels.resample import image_in, pack_photo, resample
 from dpmjax._kernels.strips import STRIP_COLUMNS, Ribbon, fill_strips
 from dpmjax._kernels.tiles import Storage
 from dpmjax._runtime.devices import dense
+from dpmjax.errors import InputError
 from dpmjax.features.base import Features
 from dpmjax.features.hog import HOG
 from dpmjax.features.kinds import as_features, assumed_features
@@ -60,6 +61,14 @@ class Pyramid:
         """Returns cells [..., rows, columns, channels] from `corner` [..., 2] of `level` [...]."""
         addresses = self.storage.addresses(level, corner, shape)
         return namespace(addresses, self.cells).asarray(self.cells)[addresses]
+
+    def check_fits(self, channels: int, label: str) -> None:
+        """Refuses a model that has other channels."""
+        if channels != self.cells.shape[1]:
+            raise InputError(
+                f"the {label} model takes {channels} channels, "
+                f"but the pyramid has {self.cells.shape[1]}"
+            )
 
     def depth_levels(self, level: Array, depth: int) -> list[jax.Array]:
         """Returns the entries of a root's level and of the finer ones, `depth` in all."""
