@@ -156,6 +156,12 @@ def test_hosts_that_differ_give_no_result(start, photo, tmp_path, other, cause):
         assert (status, out) == (1, "") and cause in err
 
 
+def test_hosts_must_agree_to_share_devices(start, photo):
+    hosts = start(0, "detect", photo, "--share_devices"), start(1, "detect", photo)
+    for status, out, err in map(ended, hosts):
+        assert (status, out) == (1, "") and "choice of share_devices" in err
+
+
 def test_hosts_may_share_a_work_folder(start, devkit, tmp_path):
     command = "train", f"--data={devkit}", "--label=flag", "--workdir=run", *SMALL
     hosts = [start(index, *command) for index in (0, 1)]

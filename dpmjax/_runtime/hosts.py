@@ -1,5 +1,6 @@
-"""Shares photos between the processes of a job."""
+"""Shares photos, and on request devices, between the processes of a job."""
 
+import atexit
 import hashlib
 import itertools
 from collections.abc import Callable, Generator, Iterable
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax
 
+from dpmjax._runtime.devices import local_devices
 from dpmjax._runtime.meeting import Meeting
 from dpmjax._runtime.packing import pack, unpack
 from dpmjax._runtime.program_cache import source_digest
@@ -16,6 +18,7 @@ from dpmjax.errors import InputError
 JOINING_SECONDS = 300
 _ITEMS_PER_HOST = 16
 _meeting: Meeting | None = None
+_sharing_devices = False
 
 
 def join_hosts(
@@ -24,6 +27,7 @@ def join_hosts(
     index: int | None = None,
     *,
     timeout: float = JOINING_SECONDS,
+    share_devices: bool = False,
 ) -> None:
     """Makes `detect_many`, `evaluate`, `calibrate` and `train` share their photos between hosts.
 
@@ -36,14 +40,30 @@ def join_hosts(
         processes: The number of processes.
         index: This one's number, from 0.
         timeout: The seconds to wait for the others.
+        share_devices: Also start `jax.distributed`, and spread the solver's examples over the
+            devices of all hosts. It listens on further ports, and aborts if a peer dies.
     """
-    global _meeting
+    global _meeting, _sharing_devices
     if _meeting:
         return
     if coordinator is None or processes is None or index is None:
         coordinator, processes, index = _from_cluster(coordinator, processes, index)
     _meeting = Meeting(coordinator, processes, index, timeout)
     require_same("version of dpmjax", source_digest)
+    require_same("choice of share_devices", lambda: share_devices)
+    if share_devices:
+        _start_distributed(coordinator, _meeting, timeout)
+        _sharing_devices = True
+
+
+def job_devices() -> list[jax.Device]:
+    """Returns the devices of all hosts if they share them, and else this host's."""
+    return jax.devices() if _sharing_devices else local_devices()
+
+
+def agreed[Value](what: str, value: Value) -> Value:
+    """Returns the value that process 0 has passed."""
+    return gathered(what, None if _meeting and _meeting.index else value)[0]
 
 
 def require_same(what: str, describe: Callable[[], object]) -> None:
@@ -95,6 +115,24 @@ def on_all_hosts[Item, Result](
             if error:
                 raise error
             yield result
+
+
+def _start_distributed(address: str, meeting: Meeting, timeout: float) -> None:
+    """Starts JAX's service at the address where the meeting no longer listens."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            address,
+            meeting.processes,
+            meeting.index,
+            cluster_detection_method="deactivate",
+            initialization_timeout=max(int(timeout), 10),
+            coordinator_bind_address=address,
+        )
+    except RuntimeError as error:
+        raise InputError(f"cannot share devices: {error}") from error
+    jax.devices()  # Each host's backend waits for all the others to start.
+    atexit.register(meeting.close)  # JAX waits at exit for the others, so they must be told first.
 
 
 def _from_cluster(

@@ -116,6 +116,7 @@ def declare_hosts(command: Command) -> None:
         0,
         1e6,
     )
+    flag(flags.DEFINE_bool, "share_devices", False, "Solve the SVM on the devices of all hosts.")
     command.once_parsed.append(lambda: _join(command))
 
 
@@ -124,6 +125,7 @@ def _join(command: Command) -> None:
     given = command.flags
     if given.coordinator:
         coordinator = None if given.coordinator == "auto" else given.coordinator
-        join_hosts(coordinator, given.num_processes, given.process_id, timeout=given.join_timeout)
-    elif given.num_processes is not None or given.process_id is not None:
-        raise InputError("--num_processes and --process_id need --coordinator")
+        job = coordinator, given.num_processes, given.process_id
+        join_hosts(*job, timeout=given.join_timeout, share_devices=given.share_devices)
+    elif given.num_processes is not None or given.process_id is not None or given.share_devices:
+        raise InputError("--share_devices, --num_processes and --process_id need --coordinator")

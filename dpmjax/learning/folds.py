@@ -5,11 +5,11 @@ that its old placement keeps winning, and latent updates stop after the first ro
 term, a box is placed by what the others have in common.
 """
 
-import jax
 import numpy as np
 
+from dpmjax._runtime.hosts import agreed, job_devices
 from dpmjax._runtime.threads import in_parallel
-from dpmjax.learning.solver import Problem, solve
+from dpmjax.learning.solver import Problem, on_devices, own_solution
 
 
 def weights_without_each_fold(
@@ -26,11 +26,13 @@ def weights_without_each_fold(
     count = int(folds.max()) + 1
     if count == 1 or not problem.signs.any():
         return [weights] * count
-    problem = jax.device_put(problem)  # Once, so that the folds share the features.
+    problem = on_devices(problem)  # Once, so that the folds share the features.
 
     def without(fold: int) -> np.ndarray:
         signs = np.array(problem.signs)
         signs[np.flatnonzero(folds == fold)] = 0
-        return solve(problem._replace(signs=signs), weights).weights
+        return own_solution(problem._replace(signs=signs), weights).weights
 
-    return list(in_parallel(without, range(count)))
+    # Devices that share a solve must meet in one order, which threads would not keep.
+    each = in_parallel if len(job_devices()) == 1 else map
+    return agreed("folds", list(each(without, range(count))))

@@ -9,21 +9,25 @@ neighbourhood. Each max is replaced by a log-sum-exp of temperature `smoothing`,
 by at most smoothing * log(1 + examples), so that L-BFGS applies.
 """
 
-from functools import reduce
+from functools import partial
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
-from dpmjax._runtime.compilation import compiled, on_cpu
-from dpmjax.chunks import Array, compact, for_each_chunk
+from dpmjax._kernels import examples
+from dpmjax._kernels.arrays import Array
+from dpmjax._runtime.compilation import compiled
+from dpmjax._runtime.hosts import agreed, job_devices
+from dpmjax._runtime.packing import packable
+from dpmjax.errors import InputError
 
-WIDTH_MULTIPLE = 16
-_STEP_SIZES = (2.0 ** np.array([1, 0, -0.7, -1.5, -3, -5, -8, -12])).astype(np.float32)
+WIDTH_MULTIPLE = examples.WIDTH_MULTIPLE
+_LBFGS = optax.lbfgs(memory_size=12, linesearch=None)
+_STEP_SIZES = tuple(2.0**power for power in (1, 0, -0.7, -1.5, -3, -5, -8, -12))
 _STEPS_PER_CALL = 25
 
 
@@ -49,6 +53,7 @@ class Problem(NamedTuple):
     smoothing: Array
 
 
+@packable
 class Solution(NamedTuple):
     """Weights [components, width], scores [slots], the objective, and the steps taken."""
 
@@ -58,127 +63,185 @@ class Solution(NamedTuple):
     steps: int
 
 
-class _State(NamedTuple):
+class TrainState(NamedTuple):
+    """Weights [components, width], their scores [slots] and objective [], and optax's state."""
+
     weights: jax.Array
     scores: jax.Array
     objective: jax.Array
     memory: optax.OptState
 
 
-def hinge_loss(problem: Problem, scores: jax.Array) -> jax.Array:
-    """Returns the smoothed loss [...] of scores [slots, ...], without the regulariser."""
-    problem = jax.tree.map(jnp.asarray, problem)
-    shape = (-1,) + (1,) * (scores.ndim - 1)
-    signs, slots = problem.signs.reshape(shape), len(scores)
-    losses = jnp.where(signs != 0, (1 - signs * scores) / problem.smoothing, -1e30)
-    worst = lax.stop_gradient(jnp.maximum(jax.ops.segment_max(losses, problem.terms, slots), 0))
-    shares = jax.ops.segment_sum(jnp.exp(losses - worst[problem.terms]), problem.terms, slots)
-    terms = worst + jnp.log(jnp.exp(-worst) + shares)
-    return jnp.sum(terms * problem.costs.reshape(shape), axis=0) * problem.smoothing
+@jax.jit  # Run eagerly on a mesh, every operation would compile apart.
+def hinge_loss(weights: Array, problem: Problem) -> jax.Array:
+    """Returns the objective [] of weights [components, width], regulariser included.
+
+    It is Eq. 4 of Pedersoli et al., smoothed. It is pure, for `jit`, `vmap` and `grad`, to which
+    the features are constants. It leaves the floor to the optimiser.
+    """
+    return _objective(weights, example_scores(problem, weights), problem)
 
 
+@jax.jit
 def example_scores(problem: Problem, weights: Array) -> jax.Array:
-    """Returns w·x [slots], and zero in unused slots."""
-    problem, chunk = jax.tree.map(jnp.asarray, problem), _chunk()
-    used, count = compact(problem.signs != 0, chunk)
-    # Folding the features onto themselves leaves XLA a short reduction, and no float32 copy.
-    features = problem.features.reshape(len(problem.signs), WIDTH_MULTIPLE, -1)
-    folded = jnp.asarray(weights).reshape(len(weights), WIDTH_MULTIPLE, -1)
+    """Returns w·x [slots] for weights [components, width], and zero in unused slots."""
+    _check(weights, problem)
+    return examples.scores_of(*_examples(problem), jnp.asarray(weights))
 
-    def step(first: jax.Array, scores: jax.Array) -> jax.Array:
-        slots = lax.dynamic_slice_in_dim(used, first, chunk)
-        rows = problem.components[slots]
-        products = (features[slots, fold] * folded[rows, fold] for fold in range(WIDTH_MULTIPLE))
-        sums = lax.optimization_barrier(reduce(jnp.add, products)).sum(axis=1)
-        return scores.at[slots].set(sums, mode="drop")
 
-    return for_each_chunk(0, count, chunk, step, jnp.zeros(len(problem.signs), jnp.float32))
+@partial(jax.jit, static_argnames="optimiser")
+def start_training(
+    weights: Array, problem: Problem, optimiser: optax.GradientTransformation
+) -> TrainState:
+    """Returns the state for `train_step`, with weights [components, width] raised to the floor."""
+    _check(weights, problem)
+    feasible = _projected(weights, problem)
+    return _evaluated(feasible, problem, optimiser.init(feasible))
+
+
+@partial(jax.jit, static_argnames=("optimiser", "step_sizes"))
+def train_step(
+    state: TrainState,
+    problem: Problem,
+    optimiser: optax.GradientTransformation,
+    step_sizes: tuple[float, ...] = (),
+) -> TrainState:
+    """Takes one step on `hinge_loss`, and projects the weights onto the floor.
+
+    Weights that the gradient presses against their floor sit the step out.
+
+    Args:
+        state: From `start_training` or the last step.
+        problem: The examples. Without `step_sizes`, each step may have others.
+        optimiser: Any of optax's. Make it once, since each new one compiles again.
+        step_sizes: If given, the best of these multiples of the update is taken. If none lowers
+            the objective, the weights stay and the optimiser starts afresh.
+    """
+    if not step_sizes:
+        state = _evaluated(state.weights, problem, state.memory)
+    weights, scores, objective, memory = state
+    decay, slopes = jax.grad(_objective, (0, 1))(weights, scores, problem)
+    # Most examples are far outside the margin, and need not be read.
+    slopes = jnp.where(jnp.abs(slopes) > 1e-5 * problem.costs[problem.terms], slopes, 0)
+    gradient = decay + examples.weighted_sum(*_examples(problem), slopes, len(weights))
+    free = (weights > _floor(problem)) | (gradient <= 0)
+    gradient = jnp.where(free, gradient, 0)
+
+    def allowed(trial: jax.Array) -> jax.Array:
+        return _projected(jnp.where(free, trial, weights), problem)
+
+    extras = {"value": objective, "grad": gradient}
+    update, memory = optax.with_extra_args_support(optimiser).update(
+        gradient, memory, weights, value_fn=lambda w: hinge_loss(allowed(w), problem), **extras
+    )
+    if not step_sizes:
+        return _evaluated(allowed(weights + update), problem, memory)
+    moved = _line_search(state._replace(memory=memory), problem, free * update, step_sizes)
+    restarted = state._replace(memory=optimiser.init(weights))
+    return optax.tree.where(moved.objective < objective, moved, restarted)
 
 
 def solve(
     problem: Problem, weights: np.ndarray, *, tolerance: float = 1e-3, max_steps: int = 400
 ) -> Solution:
-    """Minimises the objective from `weights` [components, width].
+    """Minimises the objective from `weights` [components, width], on all devices.
 
-    It stops when a run of steps lowers the objective by less than the share `tolerance`.
+    It stops when a run of steps lowers the objective by less than the share `tolerance`. Hosts that
+    have joined must all call it, from one thread, and all get the solution of process 0.
     """
-    chex.assert_shape(weights, (len(problem.floor), problem.features.shape[1]))
-    problem = jax.device_put(problem)
-    state = _start(problem, weights)
-    steps = 0
-    while steps < max_steps:
+    return agreed("solution", own_solution(on_devices(problem), weights, tolerance, max_steps))
+
+
+def on_devices(problem: Problem) -> Problem:
+    """Spreads NumPy features over the devices, where `hinge_loss` and `train_step` use them."""
+    if isinstance(problem.features, jax.Array):
+        return problem
+    if len(problem.features) != len(problem.signs):
+        raise InputError("the problem's features and signs differ in their number of slots")
+    used = np.asarray(problem.signs) != 0
+    return problem._replace(features=examples.upload(problem.features, used, job_devices()))
+
+
+def own_solution(
+    problem: Problem, weights: np.ndarray, tolerance: float = 1e-3, max_steps: int = 400
+) -> Solution:
+    """Is this host's part of `solve`, after `on_devices`. On one device, threads may call it."""
+    sharding = jnp.asarray(problem.features).sharding
+    start, descend = _ON_ONE_DEVICE if sharding.num_devices == 1 else _ON_A_MESH
+    state, steps, done = start(problem, weights), 0, False
+    while steps < max_steps and not done:
         before = float(state.objective)
-        state = _descend(problem, state)
-        steps += _STEPS_PER_CALL
-        if before - float(state.objective) <= tolerance * before:
-            break
+        state, steps = descend(problem, state), steps + _STEPS_PER_CALL
+        done = before - float(state.objective) <= tolerance * before
+        if not sharding.is_fully_addressable:  # A host that went on alone would wait for ever.
+            done = agreed("convergence", done)
     return Solution(np.array(state.weights), np.array(state.scores), float(state.objective), steps)
 
 
-_LBFGS = optax.scale_by_lbfgs(memory_size=12)
+def _start(problem: Problem, weights: Array) -> TrainState:
+    return start_training(weights, problem, _LBFGS)
 
 
-@compiled
-def _start(problem: Problem, weights: Array) -> _State:
-    bounded = problem.floor.shape[1]
-    feasible = jnp.asarray(weights).at[:, :bounded].max(problem.floor)
-    scores = example_scores(problem, feasible)
-    objective = jnp.sum(feasible**2) / 2 + hinge_loss(problem, scores)
-    return _State(feasible, scores, objective, _LBFGS.init(feasible))
+def _descend(problem: Problem, state: TrainState) -> TrainState:
+    step = partial(train_step, problem=problem, optimiser=_LBFGS, step_sizes=_STEP_SIZES)
+    return lax.fori_loop(0, _STEPS_PER_CALL, lambda _, state: step(state), state)
 
 
-@compiled
-def _descend(problem: Problem, state: _State) -> _State:
-    bounded = problem.floor.shape[1]
-    bounded_features = problem.features[:, :bounded].astype(jnp.float32)
-
-    def step(_: int, state: _State) -> _State:
-        weights, scores, objective, memory = state
-        slopes = jax.grad(hinge_loss, argnums=1)(problem, scores)
-        gradient = weights + _weighted_sum(problem, slopes)
-        pinned = (weights[:, :bounded] <= problem.floor) & (gradient[:, :bounded] > 0)
-        free = jnp.ones(weights.shape, bool).at[:, :bounded].set(~pinned)
-        ascent, memory = _LBFGS.update(jnp.where(free, gradient, 0), memory, weights)
-        direction = jnp.where(free, -ascent, 0)
-
-        # Scores are linear in the step, so one pass over the features serves every step size.
-        # Only the few weights that a step pushes through their floor need a correction.
-        trials = weights + _STEP_SIZES[:, None, None] * direction
-        lift = jnp.maximum(problem.floor - trials[..., :bounded], 0)
-        trials = trials.at[..., :bounded].max(problem.floor)
-        lifted = jnp.einsum("sb,tcb->sct", bounded_features, lift, precision=lax.Precision.HIGHEST)
-        trial_scores = scores[:, None] + example_scores(problem, direction)[:, None] * _STEP_SIZES
-        trial_scores += lifted[jnp.arange(len(scores)), problem.components]
-        objectives = jnp.sum(trials**2, axis=(1, 2)) / 2 + hinge_loss(problem, trial_scores)
-
-        best = jnp.argmin(objectives)
-        moved = _State(trials[best], trial_scores[:, best], objectives[best], memory)
-        restarted = state._replace(memory=_LBFGS.init(weights))
-        return optax.tree.where(moved.objective < objective, moved, restarted)
-
-    return lax.fori_loop(0, _STEPS_PER_CALL, step, state)
+# `compiled` tells its programs apart by shapes, and not by shardings.
+_ON_ONE_DEVICE = compiled(_start), compiled(_descend)
+_ON_A_MESH = jax.jit(_start), jax.jit(_descend)
 
 
-def _weighted_sum(problem: Problem, factors: jax.Array) -> jax.Array:
-    """Returns the sum of factor * x for each component, skipping examples far inside the margin."""
-    chunk = _chunk()
-    matters = jnp.abs(factors) > 1e-5 * problem.costs[problem.terms]
-
-    def total(component: jax.Array) -> jax.Array:
-        used, count = compact(matters & (problem.components == component), chunk)
-
-        def step(first: jax.Array, total: jax.Array) -> jax.Array:
-            slots = lax.dynamic_slice_in_dim(used, first, chunk)
-            scale = factors.at[slots].get(mode="fill", fill_value=0)
-            rows = (scale[i] * problem.features[slots[i]] for i in range(chunk))
-            return reduce(jnp.add, rows, total)
-
-        return for_each_chunk(
-            0, count, chunk, step, jnp.zeros(problem.features.shape[1], "float32")
-        )
-
-    return lax.map(total, jnp.arange(len(problem.floor)))
+def _objective(weights: Array, scores: jax.Array, problem: Problem) -> jax.Array:
+    """Eq. 4 of Pedersoli et al., with a log-sum-exp for each max, given the scores [slots]."""
+    _, _, signs, terms, costs, _, smoothing = problem
+    losses = jnp.where(signs != 0, (1 - signs * scores) / smoothing, -1e30)
+    worst = lax.stop_gradient(jnp.maximum(jax.ops.segment_max(losses, terms, len(terms)), 0))
+    shares = examples.sum_of_shares(jnp.exp(losses - worst[terms]), terms)
+    hinges = worst + jnp.log(jnp.exp(-worst) + shares)
+    return jnp.sum(weights**2) / 2 + smoothing * jnp.sum(costs * hinges)
 
 
-def _chunk() -> int:
-    return 8 if on_cpu() else 128
+def _line_search(
+    state: TrainState, problem: Problem, direction: jax.Array, step_sizes: tuple[float, ...]
+) -> TrainState:
+    """Moves by the best of some multiples of a direction [components, width]."""
+    # Scores are linear in the step, so one pass over the features serves every step size.
+    # Only the few weights that a step pushes through their floor need a correction.
+    sizes = np.array(step_sizes, np.float32)
+    unbounded = state.weights + sizes[:, None, None] * direction
+    trials = _projected(unbounded, problem)
+    lift = (trials - unbounded)[..., : problem.floor.shape[1]]
+    scores = state.scores + sizes[:, None] * example_scores(problem, direction)
+    if lift.size:  # jax 0.11 crashes on an empty product on a mesh.
+        scores += jax.vmap(partial(examples.scores_of, *_examples(problem)))(lift)
+    objectives = jax.vmap(_objective, (0, 0, None))(trials, scores, problem)
+    best = jnp.argmin(objectives)
+    return TrainState(trials[best], scores[best], objectives[best], state.memory)
+
+
+def _check(weights: Array, problem: Problem) -> None:
+    shape = len(problem.floor), problem.features.shape[1]
+    if weights.shape != shape:
+        raise InputError(f"the problem needs weights of shape {shape}, not {weights.shape}")
+    if shape[1] % WIDTH_MULTIPLE:
+        raise InputError(f"pad the features with zeros to a multiple of {WIDTH_MULTIPLE}")
+
+
+def _evaluated(weights: jax.Array, problem: Problem, memory: optax.OptState) -> TrainState:
+    scores = example_scores(problem, weights)
+    return TrainState(weights, scores, _objective(weights, scores, problem), memory)
+
+
+def _examples(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    return jnp.asarray(problem.features), jnp.where(problem.signs != 0, problem.components, -1)
+
+
+def _floor(problem: Problem) -> jax.Array:
+    unbounded = problem.features.shape[1] - problem.floor.shape[1]
+    return jnp.pad(problem.floor, ((0, 0), (0, unbounded)), constant_values=-jnp.inf)
+
+
+def _projected(weights: Array, problem: Problem) -> jax.Array:
+    # Unlike `maximum`, this gives a weight that leaves its floor its whole gradient.
+    return jnp.where(weights < _floor(problem), _floor(problem), weights)
