@@ -17,7 +17,7 @@ from absl import app, flags, logging
 import dpmjax
 from dpmjax.cli.cache import compilation_cache
 from dpmjax.cli.config_flag import load_config
-from dpmjax.detection.model_search import probabilities
+from dpmjax.detection.finder import probabilities
 from dpmjax.evaluation.report import match_in
 from dpmjax.io.provenance import record_of
 from dpmjax.learning.calibration import unpruned, with_probabilities
@@ -26,7 +26,7 @@ from dpmjax.learning.holdout import set_aside
 from dpmjax.learning.pipeline import Run
 from dpmjax.learning.survey import survey
 from dpmjax.learning.workdir import train_in
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 
 ROOT = Path(__file__).parents[1]
 BANDS = (0.2, 0.5, 0.8, math.inf)
@@ -121,7 +121,7 @@ def measured(name: str, model: Model) -> list[str]:
     """Returns the cells of a model's row: AP, the working point, and each band of probability."""
     own = load(RECIPES[name].data, "test", "val")
     data = load("VOC2007", "val") if model.label == "person" else own
-    method = "cf" if isinstance(model, dpmjax.Hierarchy) else "exact"
+    method = "cf" if model.family == "hierarchy" else "exact"
     [report] = dpmjax.evaluate(model, own, method=method).classes
     ap = report.curve.ap
     if (method, own) != (model.method, data):
@@ -132,7 +132,7 @@ def measured(name: str, model: Model) -> list[str]:
     pairs = zip(data.photos, report.detections, strict=True)
     matches = [match_in(photo, model.label, found)[:2] for photo, found in pairs]
     scores, right = map(np.concatenate, zip(*matches, strict=True))
-    said, kept = probabilities(model, scores), right[scores > model.threshold]
+    said, kept = probabilities(model.logistic, scores), right[scores > model.threshold]
     cells = [f"`{name}`", f"{ap:.3f}", f"{model.threshold:g}"]
     cells += [
         f"{kept.sum() / max(len(kept), 1):.2f}",

@@ -11,7 +11,7 @@ import timeit
 from pathlib import Path
 
 import dpmjax
-from dpmjax.experiments.measure import build_pyramids
+from dpmjax.detection.searcher import searcher_for
 
 _FEATURES, _PCA_FEATURES = 32, 6
 # Multiply-adds of `product_kernel` for each one of a plain correlation, with 48 filters.
@@ -21,7 +21,7 @@ _STAR_SHARE = (81 * 32 * 48 + 2 * 729 * 32 + 468 * 48) / (16 * 36 * 32 * 48)
 def measure(detector: dpmjax.Detector, path: str) -> dict[str, float]:
     """Returns seconds by stage, the peak memory so far, and the least work that they involve."""
     image = dpmjax.read_image(path)
-    pieces = detector.pyramid_plans(image.shape)
+    pieces = searcher_for(detector.models[0], detector.settings[0]).lay_out(image.shape)
 
     first = timeit.timeit(lambda: detector(image), number=1)
     repeat = 2 if image.size > 10**7 else 7
@@ -29,12 +29,12 @@ def measure(detector: dpmjax.Detector, path: str) -> dict[str, float]:
         min(timeit.repeat(stage, number=1, repeat=repeat))
         for stage in (
             lambda: dpmjax.read_image(path),
-            lambda: build_pyramids(detector, image),
+            lambda: detector.build_pyramids(image),
             lambda: detector(image),
         )
     )
-    found, plans = detector(image), [plan for each in pieces for plan in each]
-    share = _STAR_SHARE if isinstance(detector.models[0], dpmjax.Star) else 1
+    found, plans = detector(image), [each.plan for each in pieces]
+    share = _STAR_SHARE if detector.models[0].family == "star" else 1
     products = _FEATURES * found.work + _PCA_FEATURES * found.pca_products
     pixels = sum(int(plan.images.shape.prod(axis=1).sum()) for plan in plans)
     cells = sum(int(plan.levels.grid.prod(axis=1).sum()) for plan in plans)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import dpmjax
-from dpmjax.detection.hits import survivors
+from dpmjax.detection import suppress
 from dpmjax.evaluation.curves import Curve, match
 
 
@@ -33,7 +33,9 @@ class Peer:
         seconds, *numbers = map(float, self._process.stdout.readline().split())
         rows = np.reshape(numbers, (-1, 5))
         # The rigid detector's own grouping averages boxes, which costs it much AP.
-        return seconds, rows[survivors(rows[:, :4], rows[:, 4], "smaller")] if self._rigid else rows
+        if self._rigid and len(rows):
+            rows = rows[np.asarray(suppress(rows[:, :4], rows[:, 4]))]
+        return seconds, rows
 
     def evaluate(self, data: dpmjax.Dataset, label: str) -> tuple[float, float]:
         """Returns the all-point AP, and the seconds that detection took in all."""

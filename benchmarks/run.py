@@ -27,6 +27,7 @@ from PIL import Image
 import dpmjax
 from dpmjax._runtime.threads import thread_count
 from dpmjax.experiments.bounds.study import calibrated_once, models_at
+from dpmjax.search.methods import METHODS
 
 SECTIONS = ("person", "joined", "car", "sizes", "commands", "throughput", "training")
 SIZES = [(320, 240), (640, 480), (1920, 1080), (4000, 3000)]
@@ -65,7 +66,7 @@ class Benchmark:
         }
 
     @functools.cached_property
-    def stars(self) -> dict[str, dpmjax.Star]:
+    def stars(self) -> dict[str, dpmjax.Model]:
         """voc-release5's VOC 2007 models, calibrated on training photos."""
         train = dpmjax.load_dataset(self.data / "VOC2007", "train").spread(300)
         models = models_at(str(self.data / "release5/models/VOC2007"))
@@ -80,7 +81,7 @@ class Benchmark:
         """The bundled person models on INRIA's test photos."""
         star, hierarchy = map(dpmjax.load_model, ["person", "person-cf"])
         ours = {f"person, {method}": (star, method) for method in ("exact", "cascade-pca")}
-        ours |= {f"person-cf, {method}": (hierarchy, method) for method in hierarchy.METHODS}
+        ours |= {f"person-cf, {method}": (hierarchy, method) for method in METHODS["hierarchy"]}
         times = self._in_turns(["OpenCV DPM, person", "OpenCV HOG, person"], ours, self.people)
         aps = [
             self.peer_on_inria[0],
@@ -118,15 +119,16 @@ class Benchmark:
             self._resized(each.path, (640, 480)) for each in level.spread(_PHOTOS.value).photos
         ]
         car, sample = self.stars["car"], val.spread(300)
-        ours = {f"car, {method}": (car, method) for method in car.METHODS}
+        ours = {f"car, {method}": (car, method) for method in METHODS["star"]}
         aps = [self.peers["OpenCV DPM, car"].evaluate(sample, "car")[0]]
         aps += [
             dpmjax.evaluate(car, sample, method=each, threshold=THRESHOLD).ap
-            for each in car.METHODS
+            for each in METHODS["star"]
         ]
         ours |= {
             f"20 classes, {each}": (list(self.stars.values()), each)
-            for each in car.CALIBRATED_METHODS
+            for each, method in METHODS["star"].items()
+            if method.calibrated
         }
         times = self._in_turns(["OpenCV DPM, car"], ours, photos)
         table(
@@ -139,8 +141,8 @@ class Benchmark:
         photos = [self._resized(self.people[0], size) for size in SIZES]
         dpmjax.save_model(self.stars["car"], car := self.scratch / "car.safetensors")
         ours = [("person", "person", "exact")]
-        ours += [("person-cf", "person-cf", method) for method in dpmjax.Hierarchy.METHODS]
-        ours += [("car", car, method) for method in dpmjax.Star.METHODS]
+        ours += [("person-cf", "person-cf", method) for method in METHODS["hierarchy"]]
+        ours += [("car", car, method) for method in METHODS["star"]]
         multiply_adds, bandwidth = hardware_limits()
         print(f"{multiply_adds / 1e9:.0f} G multiply-adds and {bandwidth / 1e9:.0f} GB a second\n")
         rows = {}
@@ -268,9 +270,7 @@ class Benchmark:
     def _in_turns(self, names: list[str], ours: dict[str, tuple], photos: list[Path]) -> list[list]:
         """Runs all detectors on each photo in turn, so that all meet the same machine."""
 
-        def timer(
-            model: dpmjax.Hierarchy | dpmjax.Star | list, method: str | None
-        ) -> Callable[[Path], float]:
+        def timer(model: dpmjax.Model | list, method: str | None) -> Callable[[Path], float]:
             def seconds(path: Path) -> float:
                 image = dpmjax.read_image(path)
                 return timeit.timeit(

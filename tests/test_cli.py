@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -6,9 +7,16 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dpmjax
+from dpmjax._runtime.devices import chosen_kernels
 from dpmjax.cli.main import COMMANDS, main
+from dpmjax.detection.detections import no_detections
+from dpmjax.detection.files import detect_in_files
+from dpmjax.features.kinds import as_features
+from dpmjax.io.images import as_rgb
+from tests.synthetic import voc_xml
 
 SETTINGS = "root_rows=3 root_columns=3 levels_per_octave=3 rounds=1 mining_batch=300 cache_size=600"
 SMALL = [f"--config.{setting}" for setting in SETTINGS.split()]
@@ -77,6 +85,60 @@ def test_detect_prints_what_the_api_finds(cli, photo):
         np.testing.assert_allclose([row[key] for row in rows], expected, atol=0.006)
 
 
+@pytest.fixture
+def two_classes(photo, tmp_path):
+    """A file of two face models on hog-colour, and labels of both classes for the photo."""
+    face = dpmjax.load_model("face")
+    more = [(0, 0)] * 3 + [(0, as_features("hog-colour").channels - face.channels)]
+    parts = [dataclasses.replace(c, filters=np.pad(c.filters, more)) for c in face.components]
+    face = dataclasses.replace(face, components=parts, features="hog-colour", codebook=None)
+    both = dpmjax.Model.joined([face, dataclasses.replace(face, label="head")])
+    dpmjax.save_model(both, tmp_path / "both.safetensors")
+    objects = [(name, (75, 65, 175, 165), False) for name in both.labels]
+    photo.with_suffix(".xml").write_text(voc_xml(objects, (256, 256)))
+    return "--model=both.safetensors"
+
+
+def test_commands_take_a_file_of_several_classes_on_other_features(cli, two_classes):
+    rows = json.loads(cli("detect", "photos", two_classes, "--draw=out")[1])
+    assert [row["label"] for row in rows] == ["face", "head"] and rows[0]["box"] == rows[1]["box"]
+    evaluate = "evaluate", "--data=photos", two_classes
+    out = cli(*evaluate, "--voc_results=voc", "--coco_results=coco.json")[1]
+    assert "mean all-point AP: 1.0000" in out and out.count("hog-colour cells filtered") == 2
+    assert len(os.listdir("voc")) == 2
+    [only] = json.loads(cli(*evaluate, "--label=Head", "--output=-")[1])["classes"]
+    assert only["label"] == "Head" and "one of face, head" in cli(*evaluate, "--label=x")[2]
+    assert cli("demo", two_classes)[1].split()[::8] == ["face", "head"]
+
+
+def test_the_dense_kernels_find_the_same_in_a_folder(cli, photo):
+    shutil.copy(photo, photo.with_stem("c"))
+    photo.with_stem("b").write_text("not a photo")
+    runs = [cli("detect", "photos", "--model=face", f"--kernels={k}") for k in ("dense", "cpu")]
+    dense, cpu = ([row["box"] for row in json.loads(out)] for _, out, _ in runs)
+    np.testing.assert_allclose(dense, cpu, atol=0.5)
+    assert len(dense) == 2 and runs[0][2] == runs[1][2] and chosen_kernels() is None
+
+
+def test_files_are_batched_by_their_real_sizes(tmp_path, monkeypatch):
+    sides = [20, 20, 20, 90, 90, 100, 20]
+    photos = [dpmjax.Photo(tmp_path / f"{n}.jpg", shape=(1, 1)) for n in range(len(sides))]
+    for photo, side in zip(photos, sides, strict=True):
+        Image.new("RGB", (side, side)).save(photo.path)
+    monkeypatch.setattr("dpmjax.detection.detector._BATCH_PIXELS", 10_000)
+    batches = []
+
+    def many(_, images):
+        batches.append([len(as_rgb(each)) for each in images])
+        return [[no_detections()]] * len(images)
+
+    monkeypatch.setattr(dpmjax.Detector, "many", many)
+    with dpmjax.use_kernels("dense"):
+        assert len(list(detect_in_files(dpmjax.Detector("face"), photos))) == len(sides)
+        list(dpmjax.detect_many("face", [photo.path for photo in photos]))
+    assert sorted(batches[:3]) == sorted(batches[3:]) == [[20], sides[:5], [100]]
+
+
 def test_a_broken_file_in_a_folder_is_named_and_the_rest_is_written(cli, photo, tmp_path):
     (tmp_path / "photos/0.jpg").write_text("not a photo")
     status, out, err = cli("detect", "photos", "--model=face", "--output=out/found.json")
@@ -102,6 +164,7 @@ def test_drawings_replace_neither_sources_nor_each_other(cli, photo, tmp_path):
         ("detect photos --model=gone", "gone: no such model file, and not one of bicycle"),
         ("detect photos --model=junk.txt", "junk.txt: not a safetensors file"),
         ("detect photos --method=best", "exact|cf|cf-cascade|cf-exact"),
+        ("detect photos --kernels=gpu", "dense|cpu"),
         ("detect photos --draw=junk.txt/x", "junk.txt: it is a file"),
         ("detect photos --colour=red", "colour"),
         ("detect", "name an image file"),

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import dpmjax
 from dpmjax.evaluation.curves import Curve, match
+from dpmjax.search.methods import Cf
 
 
 def square(x):
@@ -46,6 +48,16 @@ def test_a_duplicate_does_not_fall_back_to_the_second_best_object():
 def test_no_detections():
     curve = Curve.of([judge([], [0]), judge([], [])])
     assert (curve.ap, curve.ap_11_point, curve.log_average_miss_rate) == (0, 0, 1)
+
+
+def test_a_report_names_a_users_own_method(photo):
+    class Mine(Cf):
+        pass
+
+    data = dpmjax.Dataset((dpmjax.Photo(photo, (dpmjax.Labelled((75, 65, 175, 165)),)),))
+    report = dpmjax.evaluate("face", data, method=Mine())
+    assert "method Mine," in str(report) and report.as_json()["classes"][0]["method"] == "Mine"
+    assert "  HOG cells filtered per image           " in str(report) and report.ap == 1
 
 
 @given(st.integers(0, 10**6))

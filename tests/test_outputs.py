@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import jax
 import pytest
 
 import dpmjax
@@ -121,6 +123,24 @@ def test_a_stopped_run_keeps_its_results_and_goes_on(
     assert (status, out or (tmp_path / output).read_text()) == (0, whole) and len(searched) <= 7
     searched.clear()
     assert cli(*command)[0] == 0 and len(searched) == 12
+
+
+@pytest.mark.parametrize("change", ["nothing", "kernels", "device", "method", "p_e", "weights"])
+def test_a_journal_holds_only_what_the_same_search_would_find(monkeypatch, change):
+    face, options = dpmjax.load_model("face"), {"method": "cf-bounds"}
+    with pytest.raises(KeyError), cache.journal_for(Detector(face, **options), [change]) as journal:
+        journal.new["photo"] = []
+        raise KeyError
+    options |= {"method": {"method": "cf"}, "p_e": {"error_probability": 0.5}}.get(change, {})
+    if change == "weights":
+        face = jax.tree.map(lambda weights: 2 * weights, face)
+    if change == "device":
+        monkeypatch.setattr(cache, "current_device", lambda: SimpleNamespace(device_kind="H100"))
+    with (
+        dpmjax.use_kernels("dense" if change == "kernels" else "cpu"),
+        cache.journal_for(Detector(face, **options), [change]) as journal,
+    ):
+        assert bool(journal.earlier) == (change == "nothing")
 
 
 def test_a_closed_pipe_or_a_full_disk_costs_no_file(labelled, tmp_path):

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import PIL
 
+from dpmjax._runtime.devices import current_device
 from dpmjax._runtime.packing import pack, unpack
 from dpmjax._runtime.program_cache import keep_programs_in, source_digest
 from dpmjax.detection.detector import Detector
@@ -57,7 +59,9 @@ def compilation_cache() -> Iterator[None]:
 @contextlib.contextmanager
 def journal_for(detector: Detector, paths: Sequence[str]) -> Iterator[Journal]:
     """Keeps what a detector has found at some paths until a run ends well, so that it can go on."""
-    run = source_digest(), detector.identity(), list(map(os.path.abspath, paths))
+    # Other decoders, compilers and devices round differently.
+    machine = source_digest(), PIL.__version__, jax.__version__, current_device().device_kind
+    run = machine, detector.identity(), list(map(os.path.abspath, paths))
     key = hashlib.sha256(ascii(run).encode()).hexdigest()
     folder, journal = _private_folder(), Journal()
     if folder is None:

@@ -30,6 +30,7 @@ class Command:
         flags: Its own flags.
         outputs: Where its results go.
         way_on: What to tell the user if it is stopped now.
+        contexts: What stays entered until it ends.
     """
 
     def __init__(self, doc: str | None, arguments: Sequence[str]) -> None:
@@ -37,6 +38,7 @@ class Command:
         self.flags = flags.FlagValues()
         self.outputs, self.way_on = Outputs(), "run the same command again"
         self.once_parsed: list[Callable[[], None]] = []
+        self.contexts = contextlib.ExitStack()
         self._declared: list[str] = []
 
     def flag(
@@ -91,7 +93,7 @@ def run(main: Callable[[Command], None], command: Command) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with compilation_cache(), _stoppable():
+        with compilation_cache(), _stoppable(), command.contexts:
             # Pillow's warnings about huge or damaged files would repeat our own message.
             warnings.filterwarnings("ignore", module="PIL")
             main(command)

@@ -1,11 +1,12 @@
 """Finds the face in a bundled photo, prints it, and draws it.
 
-Usage:   dpmjax demo [--output=FILE.png]
+Usage:   dpmjax demo [--output=FILE.png] [flags]
 Example: dpmjax demo --output=face.png
 """
 
 from absl import flags
 
+from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command
 from dpmjax.cli.outputs import PICTURE
 from dpmjax.detection.detector import detect
@@ -18,10 +19,12 @@ from dpmjax.plots.detections import draw_detections
 def main(command: Command) -> None:
     """Runs the command."""
     command.flag(flags.DEFINE_string, "output", "dpmjax-demo.png", "The picture to write.")
-    command.parse(required=["output"])
+    command.flag(flags.DEFINE_string, "model", "face", shared_flags.MODEL_HELP)
+    shared_flags.declare_kernels(command)
+    command.parse(required=["output", "model"])
     output = command.outputs.file(command.flags.output, PICTURE)
     image = sample_image("astronaut")
-    found = detect("face", image)
+    found = detect(command.flags.model, image)
     output.write(encode_drawing(draw_detections(image, found), output.suffix))
     for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
         edges = [round(edge) for edge in box.tolist()]

@@ -18,9 +18,8 @@ from dpmjax.errors import InputError
 from dpmjax.evaluation.report import (
     WHOLE_CURVE_THRESHOLD,
     detect_in_photos,
+    detector_and_labels,
     judge,
-    labels_of,
-    whole_curve_detector,
 )
 from dpmjax.io.layouts import TESTING_SPLITS, with_boxes
 from dpmjax.notes import say
@@ -32,9 +31,8 @@ def main(command: Command) -> None:
     command.flag(
         flags.DEFINE_list, "model", None, f"{shared_flags.MODEL_HELP} Commas join several."
     )
-    command.flag(
-        flags.DEFINE_string, "label", None, "The data's name for the class, if it differs."
-    )
+    about = "The data's name for the class, if it differs. Of several classes, the one to score."
+    command.flag(flags.DEFINE_string, "label", None, about)
     command.flag(flags.DEFINE_string, "output", None, "A JSON file for the figures and the curves.")
     command.flag(
         flags.DEFINE_string,
@@ -52,8 +50,7 @@ def main(command: Command) -> None:
     report_file = given.output and outputs.file(given.output, REPORT)
     coco_file = given.coco_results and outputs.file(given.coco_results, COCO_RESULTS)
     voc_folder = given.voc_results and outputs.folder(given.voc_results)
-    detector = whole_curve_detector(given.model, **shared_flags.options(command))
-    labels = labels_of(detector, given.label)
+    detector, labels = detector_and_labels(given.model, given.label, shared_flags.options(command))
     data = shared_flags.dataset(command, TESTING_SPLITS, quiet=True)
     if not (given.split or voc_folder or coco_file):
         data = with_boxes(data)

@@ -5,6 +5,7 @@ from typing import cast
 
 from absl import flags
 
+from dpmjax._runtime.devices import chosen_kernels, use_kernels
 from dpmjax._runtime.hosts import JOINING_SECONDS, join_hosts
 from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
@@ -28,7 +29,7 @@ def declare_options(command: Command, threshold_default: str) -> None:
         flags.DEFINE_integer,
         "top_k",
         None,
-        "At most this many detections for each image and model. cf-exact rescores this many "
+        "At most this many detections for each image and class. cf-exact rescores this many "
         "hypotheses, or else 100.",
     )
     flag(
@@ -59,6 +60,18 @@ def declare_options(command: Command, threshold_default: str) -> None:
         "Refine boxes from the parts and by voting, where the model can. "
         "--nobox_regression turns it off.",
     )
+    declare_kernels(command)
+
+
+def declare_kernels(command: Command) -> None:
+    """Declares the choice of kernels, which holds once parsed."""
+    about = "Run an accelerator's kernels or a CPU's, on any device. Default: the device's own."
+    command.flag(flags.DEFINE_enum, "kernels", None, ["dense", "cpu"], about)
+
+    def choose() -> None:
+        command.contexts.enter_context(use_kernels(command.flags.kernels or chosen_kernels()))
+
+    command.once_parsed.append(choose)
 
 
 def options(command: Command) -> Options:

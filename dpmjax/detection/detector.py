@@ -1,5 +1,6 @@
 """From photos to labelled boxes."""
 
+import contextlib
 import hashlib
 import itertools
 import math
@@ -26,7 +27,7 @@ from dpmjax.errors import InputError
 from dpmjax.features.plan import Levels, has_finer
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.files import file_digest
-from dpmjax.io.images import ImageLike, as_rgb
+from dpmjax.io.images import ImageLike, as_rgb, read_header
 from dpmjax.io.model_file import ModelLike, as_model, model_digest
 from dpmjax.models.model import Model
 
@@ -74,17 +75,27 @@ def detect_many(
 
 
 def in_batches[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
-    """Cuts images, or what stands for them, into the lists that suit `Detector.many`."""
+    """Cuts arrays, paths or `Photo`s into the lists that suit `Detector.many`."""
     devices = len(local_devices()) if dense() else 0
     batch, pixels = [], 0
     for item in items:
         batch.append(item)
-        pixels += math.prod((getattr(item, "shape", None) or ())[:2])
+        pixels += devices and _pixels(getattr(item, "path", item))
         if len(batch) >= BATCH_SIZES[-1] * devices or pixels >= _BATCH_PIXELS * devices:
             yield batch
             batch, pixels = [], 0
     if batch:
         yield batch
+
+
+def _pixels(image: Any) -> float:
+    """Counts the pixels of an array or, without decoding it, of a file."""
+    if not isinstance(image, str | os.PathLike):
+        return math.prod(image.shape[:2])
+    with contextlib.suppress(InputError):  # Whoever reads it will say what is wrong.
+        if os.path.isfile(image):  # Reading a pipe would drain it.
+            return math.prod(read_header(image).shape)
+    return math.inf
 
 
 def detect_in_pyramid(
@@ -103,7 +114,7 @@ def detect_in_pyramid(
             level covers.
         **options: As for `detect`, but the pyramid has its own `levels_per_octave`.
     """
-    models = _classes(model)
+    models = classes_of(model)
     if not isinstance(pyramid, Pyramid):
         raise InputError(
             f"expected a Pyramid, not {type(pyramid).__name__}: for an image, call detect"
@@ -144,7 +155,7 @@ class Detector:
     """
 
     def __init__(self, model: Models, **options: Unpack[Options]) -> None:
-        self.models = _classes(model)
+        self.models = classes_of(model)
         self.settings = [settings_for(each, options) for each in self.models]
         self._searchers = list(map(searcher_for, self.models, self.settings))
         self._groups, self._devices = grouped(self._searchers), local_devices()
@@ -176,7 +187,7 @@ class Detector:
 
     def identity(self) -> list:
         """Returns all that decides the detections in an image."""
-        return [*map(model_digest, self.models), *self.settings]
+        return [*map(model_digest, self.models), *self.settings, dense()]
 
     def sizes_sought(self) -> list[str]:
         """Says for each class how large the objects are that it can find."""
@@ -200,7 +211,8 @@ class Detector:
             )
 
 
-def _classes(model: Models) -> list[Model]:
+def classes_of(model: Models) -> list[Model]:
+    """Loads one or several models, and returns a model of each class."""
     several = isinstance(model, Sequence) and not isinstance(model, str)
     given: Any = model if several else [model]
     if not given:

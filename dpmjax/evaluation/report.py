@@ -10,12 +10,12 @@ import numpy as np
 from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.boxes import area, clip_boxes
 from dpmjax.detection.detections import Detections, no_detections
-from dpmjax.detection.detector import Detector, Models
+from dpmjax.detection.detector import Detector, Models, classes_of
 from dpmjax.detection.files import Journal, detect_in_files
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve, Matches, match
-from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.dataset import Dataset, Photo, class_name
 from dpmjax.io.images import read_header
 from dpmjax.io.labels.assembly import UNREADABLE
 from dpmjax.io.layouts import TESTING_SPLITS, DataLike, as_dataset, with_boxes
@@ -30,15 +30,16 @@ _FILLED = 0.8  # The share of a photo that its box covers if it is a crop.
 
 @dataclasses.dataclass(frozen=True)
 class ClassReport:
-    """One model's result.
+    """One class's result.
 
     Attributes:
         label: The class in the data.
-        method: The search that ran.
+        method: The name of the search that ran.
         threshold: The score where the curve ends.
         curve: Precision, recall and false positives, with AP and miss rates.
         detections: What was found in each photo. One that was left out has none.
         trained_on: How many of the photos the model was trained on.
+        features: The name of its features.
     """
 
     label: str
@@ -47,10 +48,11 @@ class ClassReport:
     curve: Curve
     detections: list[Detections] = dataclasses.field(repr=False)
     trained_on: int = 0
+    features: str = "hog"
 
     @property
     def work(self) -> float:
-        """The HOG cells filtered in an average photo."""
+        """The cells filtered in an average photo."""
         return float(np.mean([found.work for found in self.detections]))
 
 
@@ -59,7 +61,7 @@ class Report:
     """The results of one or more models on one data set.
 
     Attributes:
-        classes: Each model's result.
+        classes: Each class's result.
         measured_on: The split and its data set, in words.
         images: How many photos were scored.
         notes: Sentences on what was left out, and on what makes the figures too good.
@@ -72,7 +74,7 @@ class Report:
 
     @property
     def ap(self) -> float:
-        """All-point AP at IoU 0.5, from 0 to 1: the mean over the models."""
+        """All-point AP at IoU 0.5, from 0 to 1: the mean over the classes."""
         return float(np.mean([each.curve.ap for each in self.classes]))
 
     def as_json(self) -> dict[str, Any]:
@@ -100,6 +102,7 @@ class Report:
         for each in self.classes:
             curve = each.curve
             seen = f" ({each.trained_on} trained the model)" if each.trained_on else ""
+            work = f"{'HOG' if each.features == 'hog' else each.features} cells filtered per image"
             lines += [
                 f"{each.label}: {self.images} images{seen} of {self.measured_on}, "
                 f"method {each.method}, threshold {each.threshold:g}, IoU 0.5",
@@ -107,7 +110,7 @@ class Report:
                 f"  AP, 11-point (PASCAL VOC 2007)         {curve.ap_11_point:.4f}",
                 f"  miss rate at 1 FPPI                    {curve.miss_rate(1):.4f}",
                 f"  log-average miss rate, 0.01 to 1 FPPI  {curve.log_average_miss_rate:.4f}",
-                f"  HOG cells filtered per image           {each.work:,.0f}",
+                f"  {work:38} {each.work:,.0f}",
             ]
         if len(self.classes) > 1:
             lines.append(f"mean all-point AP: {self.ap:.4f}")
@@ -115,7 +118,7 @@ class Report:
 
 
 class Found(NamedTuple):
-    """Detections indexed [model][photo], whether each photo was searched, and if not, why."""
+    """Detections indexed [class][photo], whether each photo was searched, and if not, why."""
 
     detections: list[list[Detections]]
     searched: list[bool]
@@ -130,11 +133,13 @@ def evaluate(
     Args:
         model: One model or several, as for `detect`.
         data: The labelled photos, or a path, of which the split test or else val is taken.
-        label: The data's name for the class, if it is not the model's. For a single model.
+        label: The data's name for the class, if it is not the model's. Of several classes, it
+            names the one to score.
         **options: As for `detect`, but the default threshold is low enough for the whole curve.
     """
-    detector, loaded = whole_curve_detector(model, **options), as_dataset(data, TESTING_SPLITS)
-    loaded, labels = loaded if loaded is data else with_boxes(loaded), labels_of(detector, label)
+    detector, labels = detector_and_labels(model, label, options)
+    loaded = as_dataset(data, TESTING_SPLITS)
+    loaded = loaded if loaded is data else with_boxes(loaded)
     for name in labels:
         loaded.require(name)
     report = judge(detector, loaded, labels, detect_in_photos(detector, loaded))
@@ -145,11 +150,17 @@ def evaluate(
     return report
 
 
-def labels_of(detector: Detector, label: str | None) -> list[str]:
-    """Returns the data's name for each model's class."""
-    if label is not None and len(detector.models) > 1:
-        raise InputError("a label can be given for a single model only")
-    return [label or each.label for each in detector.models]
+def detector_and_labels(
+    model: Models, label: str | None, options: Options
+) -> tuple[Detector, list[str]]:
+    """Returns a detector for the whole curve, and the data's name for each of its classes."""
+    models = classes_of(model)
+    if label is not None and len(models) > 1:
+        names = ", ".join(each.label for each in models)
+        models = [each for each in models if class_name(each.label) == class_name(label)]
+        if not models:
+            raise InputError(f"a label must be one of {names}, or be given for a single model only")
+    return whole_curve_detector(models, **options), [label or each.label for each in models]
 
 
 def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found) -> Report:
@@ -166,9 +177,8 @@ def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found
             raise InputError(f"{data.name}: no box of class {label!r} is left. {'. '.join(notes)}")
         curve = Curve.of([match_in(data.photos[row], label, detections[row]) for row in rows])
         seen = recorded(scored.photos, model.trained_on)
-        reports.append(
-            ClassReport(label, used.method.name, used.threshold, curve, detections, len(seen))
-        )
+        search = label, used.method.name, used.threshold
+        reports.append(ClassReport(*search, curve, detections, len(seen), model.features.name))
         notes += _flatteries(model, scored, label, seen)
     return Report(tuple(reports), data.title, len(rows), tuple(notes))
 

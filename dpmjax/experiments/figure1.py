@@ -9,22 +9,20 @@ import numpy as np
 from absl import flags
 from matplotlib.figure import Figure
 
-from dpmjax._runtime.compilation import compiled
+from dpmjax._kernels.tiles import Tiles
+from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax.cli.command import Command
 from dpmjax.detection.detector import detect
-from dpmjax.detection.hierarchy_search import HierarchySearch
-from dpmjax.detection.model_search import Piece
-from dpmjax.detection.scan import scan
-from dpmjax.detection.settings import settings_for
 from dpmjax.errors import InputError
+from dpmjax.experiments.measure import over_cf
 from dpmjax.experiments.study import Study, launch
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.images import read_image
-from dpmjax.models.hierarchy import Component, Hierarchy, parts_at
+from dpmjax.models.hierarchy import Component, parts_at
+from dpmjax.models.model import Model
 from dpmjax.plots.detections import draw_detections
 from dpmjax.scoring.filters import responses
-from dpmjax.scoring.placement import part_levels
-from dpmjax.search.roots import Hypotheses
+from dpmjax.search.placements import Placements
 
 _responses = compiled(responses, static_argnames="side")
 
@@ -54,42 +52,28 @@ def main(command: Command) -> None:
     study.write({"share_of_places_evaluated": shares}, figure=figure)
 
 
-def _score_maps(model: Hierarchy, image: np.ndarray) -> list[np.ndarray]:
+def _score_maps(model: Model, image: np.ndarray) -> list[np.ndarray]:
     """Returns the response of each depth's first filter, with NaN where `cf` did not look."""
-    search = HierarchySearch(model, settings_for(model, {"method": "cf"}))
-    plans, places = search.lay_out(image.shape)
 
-    def visit(pyramid: Pyramid, index: int) -> list[tuple[float, list[np.ndarray]]]:
-        results = []
-        for view, (found, _) in enumerate(search.visit(Piece(pyramid, {}), places[index])):
-            component, roots = model.views[view], places[index][model.view_components[view]]
-            if roots.count:
-                level = int(found.levels[found.scores.argmax()])
-                first = np.asarray(roots.locate(jnp.arange(roots.capacity))[1])
-                bounds = np.asarray(roots.origin)[level], np.asarray(roots.extent)[level]
-                maps = _maps_at(component, pyramid, found, level, first, *bounds)
-                results.append((float(found.scores.max()), maps))
-        return results
+    def look(_: object, view: int, pyramid: Pyramid, roots: Bundle, found: Placements) -> tuple:
+        if not found.count:
+            return -np.inf, []
+        return found.scores.max(), _maps_at(model.views[view], pyramid, roots.opened(), found)
 
-    results = [result for piece in scan(image, plans, visit) for result in piece]
-    if not results:
+    if not (results := [each for each in over_cf(model, image, look) if each[1]]):
         raise InputError("the image is too small for the model")
     return max(results, key=lambda result: result[0])[1]
 
 
 def _maps_at(
-    component: Component,
-    pyramid: Pyramid,
-    found: Hypotheses[np.ndarray],
-    level: int,
-    corners: np.ndarray,
-    origin: np.ndarray,
-    extent: np.ndarray,
+    component: Component, pyramid: Pyramid, roots: Tiles, found: Placements
 ) -> list[np.ndarray]:
-    geometry = component.geometry
-    used = np.asarray((found.levels == level) & np.isfinite(found.scores))
+    geometry, level = component.geometry, found.levels[found.scores.argmax()]
+    used = (found.levels == level) & np.isfinite(found.scores)
+    corners = np.asarray(roots.locate(jnp.arange(roots.capacity))[1])
+    origin, extent = np.asarray(roots.origin)[level], np.asarray(roots.extent)[level]
     side, maps = geometry.root_block, []
-    for depth, levels in enumerate(part_levels(pyramid, found.levels, geometry.depth)):
+    for depth, levels in enumerate(pyramid.depth_levels(found.levels, geometry.depth)):
         part = parts_at(depth).start
         values = np.asarray(
             _responses(component.filters[part, None], pyramid, levels, corners[None], side)
@@ -101,7 +85,7 @@ def _maps_at(
             scores[y : y + side, x : x + side] = window
         maps.append(scores[: extent[0], : extent[1]])
         # A first child rests at its parent's corner.
-        corners, side = 2 * np.asarray(found.places[:, part]) - geometry.reach, geometry.window
+        corners, side = 2 * found.places[:, part] - geometry.reach, geometry.window
         origin, extent = 2 * origin - geometry.reach, 2 * (extent - 1) + side
     return maps
 

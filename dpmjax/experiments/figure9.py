@@ -17,7 +17,8 @@ from dpmjax.detection.settings import settings_for
 from dpmjax.evaluation.report import WHOLE_CURVE_THRESHOLD, evaluate
 from dpmjax.experiments.measure import dense_work
 from dpmjax.experiments.study import Study, launch
-from dpmjax.models.hierarchy import Cascade, Hierarchy
+from dpmjax.models.cascades import Cascade
+from dpmjax.models.model import Model
 
 # The calibrated final score, and an amount added to its stage thresholds to prune harder still.
 _STRENGTHS = [(-np.inf, 0), (-0.8, 0), (-0.5, 0), (-0.5, 0.15), (-0.5, 0.3), (-0.5, 0.5)]
@@ -47,9 +48,8 @@ def main(command: Command) -> None:
     study.write(results, figure=figure)
 
 
-def _pruning(model: Hierarchy, final: float, extra: float) -> Hierarchy:
+def _pruning(model: Model, final: float, extra: float) -> Model:
     settings_for(model, {"method": "cf-cascade"})  # Refuses an uncalibrated model.
-    assert model.cascade
     finals = np.array([WHOLE_CURVE_THRESHOLD], np.float32)
     return dataclasses.replace(
         model, cascade=Cascade(finals, model.cascade.at(final)[None] + extra)

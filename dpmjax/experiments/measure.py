@@ -3,28 +3,27 @@
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, Unpack
 
-import jax
 import numpy as np
 
+from dpmjax._runtime.compilation import Bundle
 from dpmjax._runtime.threads import in_parallel, progress
 from dpmjax.detection.detector import Detector
-from dpmjax.detection.hierarchy_search import HierarchySearch
-from dpmjax.detection.model_search import Piece
 from dpmjax.detection.scan import scan
+from dpmjax.detection.searcher import Searcher, searcher_for
 from dpmjax.detection.settings import Options, settings_for
 from dpmjax.evaluation.report import evaluate
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.models.model import Model
+from dpmjax.search.placements import Placements
 
 _TIMED_PHOTOS = 12
 
 
 def accuracy_and_cost(
-    models: list[Hierarchy], data: Dataset, **options: Unpack[Options]
+    models: list[Model], data: Dataset, **options: Unpack[Options]
 ) -> list[dict[str, Any]]:
     """Returns each model's figures from `evaluate`, with its warm milliseconds per photo alone."""
     figures = evaluate(models, data, **options).as_json()["classes"]
@@ -35,33 +34,38 @@ def accuracy_and_cost(
     ]
 
 
-def pyramid_milliseconds(detector: Detector, data: Dataset) -> float:
-    """Returns the share of a detector's time that any method spends on the pyramid."""
-    return milliseconds(partial(build_pyramids, detector), data)
-
-
-def build_pyramids(detector: Detector, image: np.ndarray) -> None:
-    """Does only the part of a detector's work that comes before any search."""
-    for plans in detector.pyramid_plans(image.shape):
-        scan(image, plans, lambda pyramid, _: jax.block_until_ready(pyramid.cells).size)
-
-
-def dense_work(model: Hierarchy, data: Dataset) -> float:
-    """Returns the least HOG cells per photo that an exact search must filter: no tile overlaps."""
-    search = HierarchySearch(model, settings_for(model, {"method": "exact"}))
+def dense_work(model: Model, data: Dataset) -> float:
+    """Returns the least cells per photo that an exact search must filter: no tile overlaps."""
+    searcher = searcher_for(model, settings_for(model, {"method": "exact"}))
 
     def cells(photo: Photo) -> int:
-        _, roots = search.lay_out(photo.shape or photo.read().shape)
-        total = 0
-        for number, geometry in enumerate(model.geometries):
-            sides = np.array([piece[number].extent for piece in roots], int).reshape(-1, 2)
-            sides = sides[sides.all(axis=1)]
-            for depth in range(geometry.depth):
+        pieces, total = searcher.lay_out(photo.shape or photo.read().shape), 0
+        for view, geometry in enumerate(searcher.target.geometries):
+            extents = [each.roots[0][view].opened().extent for each in pieces]
+            sides = np.array([side for each in extents for side in each if side.all()], int)
+            for depth in range(geometry.depth if len(sides) else 0):
                 total += 4**depth * int(sides.prod(axis=1).sum()) * math.prod(geometry.shape)
                 sides = 2 * (sides - 1) + geometry.window
-        return total * (1 + model.mirror)
+        return total
 
     return float(np.mean([cells(photo) for photo in data.photos]))
+
+
+def over_cf[Result](
+    model: Model,
+    image: np.ndarray,
+    look: Callable[[Searcher, int, Pyramid, Bundle, Placements], Result],
+) -> list[Result]:
+    """Calls `look(searcher, view, pyramid, roots, found)` on `cf`'s slots in every piece."""
+    searcher = searcher_for(model, settings_for(model, {"method": "cf"}))
+    pieces = searcher.lay_out(image.shape)
+
+    def visit(pyramid: Pyramid, index: int) -> list[Result]:
+        [roots] = pieces[index].roots
+        found = enumerate(searcher.search(pyramid, roots))
+        return [look(searcher, view, pyramid, roots[view], each) for view, each in found]
+
+    return [each for piece in scan(image, searcher.features, pieces, visit) for each in piece]
 
 
 class Comparison(NamedTuple):
@@ -78,28 +82,18 @@ class Comparison(NamedTuple):
     same_places: np.ndarray
 
 
-def compare_with_exact(model: Hierarchy, data: Dataset, least: float) -> Comparison:
+def compare_with_exact(model: Model, data: Dataset, least: float) -> Comparison:
     """Rescores every hypothesis of `cf`, before suppression, that scores above `least`."""
-    search = HierarchySearch(model, settings_for(model, {"method": "cf"}))
 
-    def compare(photo: Photo) -> list[Comparison]:
-        image = photo.read()
-        plans, roots = search.lay_out(image.shape)
+    def compare(
+        searcher: Searcher, view: int, pyramid: Pyramid, roots: Bundle, cf: Placements
+    ) -> Comparison:
+        exact = searcher.rescore(view, pyramid, roots, cf, chosen := cf.scores > least)
+        same = np.all(cf.places == exact.places, axis=-1)
+        return Comparison(cf.scores[chosen], exact.scores[chosen], same[chosen])
 
-        def visit(pyramid: Pyramid, index: int) -> list[Comparison]:
-            pairs = []
-            for view, (cf, _) in enumerate(search.visit(Piece(pyramid, {}), roots[index])):
-                chosen = np.asarray(cf.scores > least)
-                exact = search.rescored(pyramid, view, cf, chosen)
-                same = np.all(cf.places == exact.places, axis=-1)
-                pairs.append(
-                    Comparison(*(np.asarray(a)[chosen] for a in (cf.scores, exact.scores, same)))
-                )
-            return pairs
-
-        return [pair for piece in scan(image, plans, visit) for pair in piece]
-
-    found = progress(in_parallel(compare, data.photos), "comparing", len(data))
+    compared = in_parallel(lambda photo: over_cf(model, photo.read(), compare), data.photos)
+    found = progress(compared, "comparing", len(data))
     pairs = [pair for photo in found for pair in photo]
     return Comparison(*map(np.concatenate, zip(*pairs, strict=True)))
 

@@ -5,13 +5,14 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote
 
 from absl import flags
 
 from dpmjax.cli.command import Command, run
 from dpmjax.cli.config_flag import declare_config
+from dpmjax.cli.shared_flags import declare_kernels
 from dpmjax.errors import InputError
 from dpmjax.experiments.results import Results, told
 from dpmjax.io.dataset import Dataset, class_name
@@ -19,7 +20,7 @@ from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.workdir import train_in, training_seconds
-from dpmjax.models.hierarchy import Hierarchy
+from dpmjax.models.model import Model
 
 _QUICK_PHOTOS = 6
 _QUICK_CONFIG: dict[str, Any] = {
@@ -70,6 +71,7 @@ class Study:
             "Use a few photos and a tiny model, to see that it runs.",
         )
         declare_config(command, TrainConfig())
+        declare_kernels(command)
         command.parse(required=["data", "workdir"])
         self.given = given = command.flags
         self._folder = command.outputs.folder(given.workdir) / ("quick" if given.quick else "")
@@ -79,19 +81,22 @@ class Study:
         self._config = dataclasses.replace(
             given.config, box_regression=False, **(_QUICK_CONFIG if given.quick else {})
         )
-        self._models = {class_name(each.label): each for each in map(_load_hierarchy, given.model)}
+        self._models = {
+            class_name(each.label): dataclasses.replace(each, regression=None, voting=0.0)
+            for each in load_family(given.model, "hierarchy")
+        }
         test = told(load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS))
         named = [label for label in test.labels if label] or ["object"]
         self.labels = list(map(class_name, given.label or self._models or named))
         self.test = self._sampled(test)
         self.write = Results(self._folder / name, self.test).write
 
-    def model(self, label: str, **changes: Any) -> Hierarchy:
+    def model(self, label: str, **changes: Any) -> Model:
         """Returns the model of a class with some changes to the config, training it if need be."""
         folder, config = self._variant(label, changes)
         if config == self._config and label in self._models:
             return self._models[label]
-        return cast(Hierarchy, train_in(folder, self._training, label, config))
+        return train_in(folder, self._training, label, config)
 
     @functools.cached_property
     def _training(self) -> Dataset:
@@ -122,10 +127,16 @@ class Study:
         return dataclasses.replace(data, photos=tuple(photos), origin=None)
 
 
-def _load_hierarchy(source: str) -> Hierarchy:
-    if not isinstance(model := load_model(source), Hierarchy):
-        raise InputError(f"{source}: it is a star model, and this experiment needs a hierarchy")
-    return dataclasses.replace(model, regression=None, voting=0.0)
+def load_family(sources: Sequence[str], family: str) -> list[Model]:
+    """Loads a model of each class in some files, all of which must be of one family."""
+    models = [(source, each) for source in sources for each in load_model(source).split()]
+    words = {"hierarchy": "hierarchy", "star": "star model"}
+    for source, each in models:
+        if each.family != family:
+            raise InputError(
+                f"{source}: it is a {words[each.family]}, and this experiment needs a {words[family]}"
+            )
+    return [each for _, each in models]
 
 
 def launch(

@@ -41,7 +41,7 @@ def main(command: Command) -> None:
         shared = {
             "trained_with": inference,
             "dense_work": measure.dense_work(model, study.test),
-            "pyramid_ms": measure.pyramid_milliseconds(Detector(model), study.test),
+            "pyramid_ms": measure.milliseconds(Detector(model).build_pyramids, study.test),
         }
         # The first four run together, to share the pyramid.
         *usual, few = (dataclasses.replace(model, method=each) for each in _METHODS.values())

@@ -32,7 +32,7 @@ class Method:
     """A way to search with a hierarchy. Its fields are its settings, and it must be hashable.
 
     Attributes:
-        name: What messages and reports call it.
+        name: What messages and reports call it. By default, its class's name.
         family: The family of models that it searches.
         calibrated: Whether it needs the model's cascade.
         rescored: How many of a photo's best hypotheses then get their parts placed exactly.
@@ -43,6 +43,9 @@ class Method:
     calibrated: ClassVar[bool] = False
     rescored: ClassVar[int] = 0
     rescore: ClassVar[Callable[..., Placements]] = staticmethod(rescore_exact)
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
 
     def search(self, weights: Any, pyramid: Pyramid, roots: Any, query: Query) -> Placements:
         """Searches with one item each of `weights` and of `plan`. It must be pure JAX."""

@@ -32,12 +32,10 @@ def main(command: Command) -> None:
         image = np.asarray(Image.fromarray(photo.read()).resize((480, 360), Image.Resampling.BOX))
         totals = np.zeros((1 + len(_CHANCES), 5))
         for model, cell_size in itertools.product(study.models, (4, 8)):
-            scores, estimates, variances, holder = part_intervals(model, image, cell_size)
-            errors, strong = (
-                abs(scores - estimates),
-                scores >= np.quantile(scores[::2, ::2], _STRONG),
-            )
-            radii = [holder, *(np.sqrt(variances / chance) for chance in _CHANCES)]
+            found = part_intervals(model, image, cell_size)
+            errors = abs(found.scores - found.estimates)
+            strong = found.scores >= np.quantile(found.scores[::2, ::2], _STRONG)
+            radii = [found.holder, *map(found.radius, _CHANCES)]
             for row, radius in zip(totals, radii, strict=True):
                 fails = errors > radius + _ROUNDING
                 row += fails.size, fails.sum(), strong.sum(), fails[strong].sum(), radius.sum()

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from dpmjax.cli.command import Command
 from dpmjax.errors import InputError
-from dpmjax.experiments.bounds.intervals import part_intervals
+from dpmjax.experiments.bounds.intervals import Intervals, part_intervals
 from dpmjax.experiments.bounds.study import BoundsStudy
 from dpmjax.experiments.study import launch
 from dpmjax.io.images import read_image
@@ -31,8 +31,8 @@ def main(command: Command) -> None:
         raise InputError("the image is too small for a part")
     every = part_intervals(model, image, _CELL_SIZE)
     row, _, part = np.unravel_index(every.scores.argmax(), every.scores.shape)
-    scores, estimates, variances, _ = (values[..., part] for values in every)
-    radius = np.sqrt(variances / 0.5)
+    own = Intervals(*(values[..., part] for values in every))
+    scores, estimates, radius = own.scores, own.estimates, own.radius(0.5)
 
     figure = Figure((11, 7.5), layout="constrained")
     axes = figure.subplot_mosaic("abc;def;ggg")
@@ -41,7 +41,7 @@ def main(command: Command) -> None:
         ("photo", image, {}),
         ("score s", scores, same),
         ("estimate by lookup", estimates, same),
-        ("standard deviation of its error", np.sqrt(variances), {}),
+        ("standard deviation of its error", np.sqrt(own.variances), {}),
         ("lower bound, $p_e$ = 0.5", estimates - radius, same),
         ("upper bound, $p_e$ = 0.5", estimates + radius, same),
     ]
@@ -51,7 +51,7 @@ def main(command: Command) -> None:
     axes["b"].axhline(float(row), color="white", linewidth=0.7)
     line, columns = axes["g"], np.arange(scores.shape[1])
     for chance in (0.05, 0.5):
-        low, high = (estimates[row] + side * np.sqrt(variances[row] / chance) for side in (-1, 1))
+        low, high = (estimates[row] + side * own.radius(chance)[row] for side in (-1, 1))
         line.fill_between(
             columns, low, high, color="C0", alpha=chance / 2 + 0.1, label=f"$p_e$ = {chance}"
         )

@@ -1,17 +1,18 @@
 """A star's part scores in one level of a photo, beside their estimates and bounds."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from dpmjax._kernels.arrays import Array
+from dpmjax._kernels.correlate import convolve
+from dpmjax._kernels.histograms import cell_count
 from dpmjax._runtime.compilation import compiled
-from dpmjax.chunks import Array
-from dpmjax.features.hog import hog
-from dpmjax.io.model_file import codebook_of
-from dpmjax.models.star import Star
+from dpmjax.features.base import Features
+from dpmjax.models.model import Model
 from dpmjax.scoring import bounds
 
 
@@ -23,23 +24,30 @@ class Intervals(NamedTuple):
     variances: np.ndarray
     holder: np.ndarray
 
+    def radius(self, error_probability: float) -> np.ndarray:
+        """Returns Chebyshev's radius at each place."""
+        return np.asarray(bounds.chebyshev_radius(self.variances, error_probability))
 
-def part_intervals(model: Star, image: np.ndarray, cell_size: int) -> Intervals:
+
+def part_intervals(model: Model, image: np.ndarray, cell_size: int) -> Intervals:
     """Scores all the parts of a model wherever they fit in an image."""
     filters = np.concatenate([each.filters for each in model.components])
-    return Intervals(*map(np.asarray, _measure(codebook_of(model), filters, hog(image, cell_size))))
+    measured = _measure(model.features, model.codewords, filters, image, cell_size=cell_size)
+    return Intervals(*map(np.asarray, measured))
 
 
-@compiled
-def _measure(codebook: Array, filters: Array, cells: jax.Array) -> tuple[jax.Array, ...]:
-    table, quantised = bounds.lookup_table(codebook, filters), bounds.quantise(codebook, cells)
-    [scores] = lax.conv_general_dilated(
-        cells[None],
-        jnp.asarray(filters),
-        (1, 1),
-        "VALID",
-        dimension_numbers=("NHWC", "OHWI", "NHWC"),
-        precision=lax.Precision.HIGHEST,
+@functools.partial(compiled, static_argnames="cell_size")
+def _measure(
+    features: Features, codebook: Array, filters: Array, image: Array, cell_size: int
+) -> tuple[jax.Array, ...]:
+    y, x = (
+        np.arange(cell_count(n, cell_size) * cell_size).clip(max=n - 1) for n in image.shape[:2]
     )
-    _, estimates, upper = bounds.holder_bounds(table, quantised)
-    return scores, estimates, bounds.error_variance(table, quantised.errors), upper - estimates
+    cells = features.checked_cells(jnp.float32(image[y][:, x]), cell_size)[1:-1, 1:-1]
+    table, (codes, errors) = (
+        bounds.lookup_table(codebook, filters),
+        bounds.quantise(codebook, cells),
+    )
+    scores, estimates = convolve(filters, cells[None])[0], bounds.lookup_scores(table, codes)
+    radii = bounds.error_variance(table, errors), bounds.holder_radius(table, errors)
+    return scores, estimates, *radii

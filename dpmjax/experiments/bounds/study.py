@@ -3,17 +3,18 @@
 import hashlib
 from pathlib import Path
 
-import jax
 from absl import flags
 
 from dpmjax.cli.command import Command
+from dpmjax.cli.shared_flags import declare_kernels
 from dpmjax.errors import InputError
 from dpmjax.experiments.results import Results, told
+from dpmjax.experiments.study import load_family
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
-from dpmjax.io.model_file import load_model, save_model
+from dpmjax.io.model_file import load_model, model_digest, save_model
 from dpmjax.learning.calibration import with_cascade
-from dpmjax.models.star import Star
+from dpmjax.models.model import Model
 
 
 class BoundsStudy:
@@ -42,6 +43,7 @@ class BoundsStudy:
         flag(
             flags.DEFINE_integer, "calibration_photos", 300, "At most this many to calibrate on.", 1
         )
+        declare_kernels(command)
         command.parse(required=["data", "model", "workdir"])
         self.given = given = command.flags
         self._folder = command.outputs.folder(given.workdir)
@@ -50,7 +52,7 @@ class BoundsStudy:
         self.test = test.spread(given.photos)
         self.write = Results(self._folder / name, self.test).write
 
-    def calibrated(self, model: Star) -> Star:
+    def calibrated(self, model: Model) -> Model:
         """Returns a model with thresholds for its cascades, learning them once if it has none."""
         if model.cascade:
             return model
@@ -58,30 +60,20 @@ class BoundsStudy:
         return calibrated_once(model, data.spread(self.given.calibration_photos), self._folder)
 
 
-def calibrated_once(model: Star, data: Dataset, workdir: Path) -> Star:
+def calibrated_once(model: Model, data: Dataset, workdir: Path) -> Model:
     """Learns a model's cascade from some photos, unless a folder already holds the result."""
-    digest = hashlib.sha256(
-        ascii([jax.tree.structure(model), [p.path for p in data.photos]]).encode()
-    )
-    for array in jax.tree.leaves(model):
-        digest.update(array.tobytes())
+    digest = hashlib.sha256(ascii([model_digest(model), [p.path for p in data.photos]]).encode())
     path = workdir / "calibrated" / f"{digest.hexdigest()[:16]}.safetensors"
     if not path.exists():
         save_model(with_cascade(model, data), path)
-    return _load_star(str(path))
+    return load_model(path)
 
 
-def models_at(source: str) -> list[Star]:
+def models_at(source: str) -> list[Model]:
     """Loads a model, or those of a folder but for the grammar that voc-release5 keeps there."""
     if not Path(source).is_dir():
-        return [_load_star(source)]
+        return load_family([source], "star")
     files = (path for path in Path(source).iterdir() if path.suffix in (".mat", ".safetensors"))
     if not (found := sorted(str(path) for path in files if "grammar" not in path.stem)):
         raise InputError(f"{source}: no models in this folder")
-    return list(map(_load_star, found))
-
-
-def _load_star(source: str) -> Star:
-    if not isinstance(model := load_model(source), Star):
-        raise InputError(f"{source}: it is a hierarchy, and this experiment needs a star model")
-    return model
+    return load_family(found, "star")

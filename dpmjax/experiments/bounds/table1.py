@@ -14,7 +14,7 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector
 from dpmjax.evaluation.report import detect_in_photos
 from dpmjax.experiments.bounds.study import BoundsStudy
-from dpmjax.experiments.measure import milliseconds, pyramid_milliseconds
+from dpmjax.experiments.measure import milliseconds
 from dpmjax.experiments.study import launch
 from dpmjax.notes import say
 
@@ -34,7 +34,7 @@ def main(command: Command) -> None:
     command.flag(flags.DEFINE_multi_float, "threshold", [-0.5, -0.7, -1.0], "May be repeated.")
     study = BoundsStudy(command, "table1")
     models = [study.calibrated(model) for model in study.models]
-    pyramid = pyramid_milliseconds(Detector(models), study.test)
+    pyramid = milliseconds(Detector(models).build_pyramids, study.test)
     rows = []
     for threshold in study.given.threshold:
         for method, chance in _METHODS:
