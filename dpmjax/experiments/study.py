@@ -133,9 +133,8 @@ def load_family(sources: Sequence[str], family: str) -> list[Model]:
     words = {"hierarchy": "hierarchy", "star": "star model"}
     for source, each in models:
         if each.family != family:
-            raise InputError(
-                f"{source}: it is a {words[each.family]}, and this experiment needs a {words[family]}"
-            )
+            found, wanted = words[each.family], words[family]
+            raise InputError(f"{source}: it is a {found}, and this experiment needs a {wanted}")
     return [each for _, each in models]
 
 
