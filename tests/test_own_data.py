@@ -15,7 +15,7 @@ from PIL import Image
 import dpmjax
 from dpmjax import Dataset, InputError, Labelled, Photo, TrainConfig
 from dpmjax.cli.main import main
-from dpmjax.learning import choices, negatives, trainer
+from dpmjax.learning import negatives, task, trainer
 from dpmjax.learning.checkpoint import load_checkpoint
 from dpmjax.learning.pipeline import Run
 from dpmjax.learning.workdir import train_in
@@ -30,13 +30,13 @@ KILLED_IN_ROUND_2 = """
 import os, signal, sys
 from dpmjax.cli.main import main
 from dpmjax.learning.trainer import Trainer
-mine = Trainer._mine
-def fatal(self, *arguments):
-    saw_all = mine(self, *arguments)
+mine_and_solve = Trainer._mine_and_solve
+def fatal(self):
+    objective = mine_and_solve(self)
     if len(self.history) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    return saw_all
-Trainer._mine = fatal
+    return objective
+Trainer._mine_and_solve = fatal
 main(sys.argv[1:])
 """
 
@@ -74,8 +74,8 @@ def test_twenty_awkward_boxes_give_a_working_detector(tmp_path, size, object_siz
 def test_large_photos_are_mined_shrunken_but_never_past_their_objects(tmp_path):
     Image.new("RGB", (4000, 3000)).save(tmp_path / "a.jpg")
     data = Dataset((Photo(tmp_path / "a.jpg", (Labelled((0, 0, 800, 400)),), (3000, 4000)),))
-    assert [negatives.backgrounds_of(data, most)[0].shrink for most in (0.5, 2.5, 99)] == [1, 2, 5]
-    image, boxes, _ = negatives.backgrounds_of(data, 4)[0].read("x")
+    assert [task.backgrounds_of(data, most)[0].shrink for most in (0.5, 2.5, 99)] == [1, 2, 5]
+    image, boxes, _ = negatives.as_mined(task.backgrounds_of(data, 4)[0], "x")
     assert image.shape == (750, 1000, 3) and boxes.tolist() == [[0, 0, 200, 100]]
 
 
@@ -91,7 +91,7 @@ def test_unusable_boxes_are_counted_before_training_and_not_learned_from(devkit,
     photos[2] = dataclasses.replace(photos[2], objects=(*photos[2].objects, *odd))
     run = Run(Dataset(tuple(photos)), "flag", SMALL)
     said = capsys.readouterr().err
-    assert run.trainer.usable == 22 and not run.trainer.history
+    assert run.trainer.task.boxes == 22 and not run.trainer.history
     for part in (
         "1 photo is left out, since a box is mostly outside",
         "240x176 as shown, but its boxes were drawn on 176x240",
@@ -103,12 +103,12 @@ def test_unusable_boxes_are_counted_before_training_and_not_learned_from(devkit,
 
 def test_the_cache_fits_the_memory_cap_at_any_number_of_boxes():
     for boxes, gigabytes in [(20, 8), (20_000, 8), (10**6, 8), (20_000, 3)]:
-        config, positives = choices.budgeted(TrainConfig(memory_gb=gigabytes), boxes, 20_480)
+        config, positives = task.budgeted(TrainConfig(memory_gb=gigabytes), boxes, 20_480)
         assert (positives + config.cache_size) * 20_480 * 2 < gigabytes * 2**30 / 2
         assert config.cache_size >= 2 * positives and config.mining_batch < config.cache_size
         assert positives == boxes or (boxes, gigabytes) not in [(20, 8), (20_000, 8)]
     with pytest.raises(InputError, match="memory_gb = 8 holds"):
-        choices.budgeted(TrainConfig(cache_size=10**6), 20, 20_480)
+        task.budgeted(TrainConfig(cache_size=10**6), 20, 20_480)
 
 
 def test_a_run_killed_in_mid_round_resumes_to_the_same_model(devkit, tmp_path, capsys):
@@ -143,12 +143,12 @@ def test_a_run_killed_in_mid_round_resumes_to_the_same_model(devkit, tmp_path, c
 def interrupted(devkit, tmp_path, monkeypatch):
     """A work folder whose run was stopped by Ctrl-C in round 1, and the call that goes on."""
 
-    def stop(_):
+    def stop(*_):
         raise KeyboardInterrupt
 
     arguments = tmp_path, dpmjax.load_dataset(devkit), "flag", dataclasses.replace(SMALL, rounds=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer.Trainer, "_update_positives", stop)
+        patch.setattr(trainer, "update_positives", stop)
         train_in(*arguments)
     return lambda: train_in(*arguments)
 

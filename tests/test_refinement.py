@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,12 +10,14 @@ from scipy.special import expit
 
 import dpmjax
 from dpmjax.detection.boxes import iou
-from dpmjax.detection.voting import voted_boxes
+from dpmjax.detection.suppression import vote
 from dpmjax.learning.calibration import unpruned, with_probabilities
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.regression import ridge
 from tests.test_detection import assert_same
 from tests.test_training import SMALL
+
+VOTE = jax.jit(vote)
 
 
 def test_regression_brings_a_hierarchys_boxes_nearer_to_unseen_objects(devkit):
@@ -45,14 +48,14 @@ def test_voting_equals_the_obvious_loop(seed, margin):
     random = np.random.default_rng(seed)
     corners = random.uniform(0, 25, (80, 2))
     boxes = np.hstack([corners, corners + random.uniform(15, 50, (80, 2))])
-    scores, kept = random.uniform(-1.6, 0, 80), np.arange(0, 80, 7)
+    scores, kept = -np.sort(random.uniform(0, 1.6, 80)), np.arange(0, 80, 7)
     expected = boxes[kept]
     for box, score in zip(expected, scores[kept], strict=True):
         floor = max(score - margin, -1.3)
         weights = (np.minimum(scores, score) - floor).clip(0) * (iou(boxes, box[None])[:, 0] > 0.5)
         if weights.any():
             box[:] = weights @ boxes / weights.sum()
-    np.testing.assert_allclose(voted_boxes(boxes, scores, kept, margin), expected, atol=1e-6)
+    np.testing.assert_allclose(VOTE(boxes, scores, kept, np.float32(margin)), expected, atol=1e-4)
 
 
 def test_a_voted_box_does_not_depend_on_the_threshold_or_on_top_k(camera):

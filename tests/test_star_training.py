@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpmjax
-from dpmjax import InputError, Star, TrainConfig
+from dpmjax import InputError, TrainConfig
 from dpmjax.learning import negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.ensemble import member_configs
@@ -17,9 +17,11 @@ from dpmjax.learning.folds import weights_without_each_fold
 from dpmjax.learning.pipeline import Run
 from dpmjax.learning.solver import solve
 from dpmjax.learning.star_parts import place_anchors
+from dpmjax.learning.task import Background
 from dpmjax.learning.trainer import Trainer
 from dpmjax.learning.vectors import Example
 from dpmjax.learning.workdir import train_in
+from dpmjax.search import METHODS
 
 STAR = TrainConfig(
     family="star",
@@ -45,24 +47,24 @@ def trained(data):
 def test_roots_come_first_and_then_mirrored_pairs_with_parts(trained):
     trainer, rounds, model = trained
     assert [each.model.geometries[0].depth for each in rounds] == [1, 1, 2, 2]
-    assert rounds[-1].positives > 0.8 * trainer.usable and len(model.components) == 4
+    assert rounds[-1].positives > 0.8 * trainer.task.boxes and len(model.components) == 4
     for left, right in zip(model.components[::2], model.components[1::2], strict=True):
         jax.tree.map(np.testing.assert_array_equal, left.mirrored(), right)
         assert left.filters.shape == (4, 6, 6, 32) and left.springs.min() >= STAR.min_spring
 
 
-@pytest.mark.parametrize("method", Star.METHODS)
+@pytest.mark.parametrize("method", METHODS["star"])
 def test_every_method_runs_on_it_at_once(trained, unseen, method):
     assert dpmjax.evaluate(trained[2], unseen, method=method, threshold=-0.7).ap > 0.85
 
 
 def test_examples_score_in_the_solver_as_they_do_in_the_search(trained, unseen):
-    trainer, search = trained[0], trained[0].search()
+    trainer, search = trained[0], trained[0].task.searcher(trained[0].weights)
     views = set()
 
     def compare(pyramid, hits):
         views.update(hits.views.tolist())
-        scores = [trainer.weights[n] @ x for n, x in trainer.layout.examples(pyramid, hits)]
+        scores = [trainer.weights[n] @ x for n, x in trainer.task.layout.examples(pyramid, hits)]
         np.testing.assert_allclose(scores, hits.scores, atol=3e-3)
         return hits
 
@@ -77,29 +79,25 @@ def test_examples_score_in_the_solver_as_they_do_in_the_search(trained, unseen):
 
 
 def test_a_component_that_scores_lower_still_gets_its_share_of_negatives(trained, unseen):
-    trainer = trained[0]
-    biases = 4 * STAR.parts + np.arange(2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer, "weights", trainer.weights.copy())
-        trainer.weights[:, biases] += [[0.5], [0.2]]
-        background = negatives.Background(unseen.photos[0])
-        mined = negatives.mine(trainer.layout, trainer.search(), STAR, background, {0}, 8, ())
+    task, weights = trained[0].task, trained[0].weights.copy()
+    weights[:, 4 * STAR.parts + np.arange(2)] += [[0.5], [0.2]]
+    mined = negatives.mine(task, task.searcher(weights), Background(unseen.photos[0]), {0}, 8, ())
     assert np.bincount([example.component for _, example in mined]).tolist() == [4, 4]
 
 
 def test_a_run_resumes_before_and_after_it_has_parts_to_the_same_model(
     trained, data, tmp_path, monkeypatch
 ):
-    update = Trainer._update_positives
+    go_on = Trainer._mine_and_solve
     for stop in (2, 3):
 
         def interrupt(trainer, stop=stop):
             if len(trainer.history) == stop:
                 raise KeyboardInterrupt
-            return update(trainer)
+            return go_on(trainer)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Trainer, "_update_positives", interrupt)
+            patch.setattr(Trainer, "_mine_and_solve", interrupt)
             train_in(tmp_path, data, "flag", STAR)
     train_in(tmp_path, data, "flag", STAR)
     resumed = dpmjax.load_model(tmp_path / "model.safetensors")

@@ -8,12 +8,13 @@ import pytest
 import dpmjax
 from dpmjax import Dataset, InputError, Labelled, TrainConfig
 from dpmjax.cli.config_flag import load_config
-from dpmjax.detection.boxes import iou
-from dpmjax.detection.detector import search_for
-from dpmjax.detection.settings import settings_for
-from dpmjax.learning import calibration, holdout, initialise, negatives, positives
+from dpmjax.detection.boxes import clip_boxes, iou
+from dpmjax.features.hog import HOG
+from dpmjax.learning import Task, calibration, holdout, initialise, negatives, positives
+from dpmjax.learning.task import Background
 from dpmjax.learning.trainer import Trainer
 from dpmjax.learning.vectors import HierarchyLayout
+from dpmjax.search import METHODS
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SMALL = TrainConfig(
@@ -31,7 +32,7 @@ SMALL = TrainConfig(
 @pytest.fixture(scope="module")
 def trained(data):
     """A finished run with a latent flip: its trainer, its rounds and its model."""
-    trainer = Trainer(data, "flag", dataclasses.replace(SMALL, mirror="latent"))
+    trainer = Trainer(Task.of(data, "flag", dataclasses.replace(SMALL, mirror="latent")))
     rounds = list(trainer.rounds())
     return trainer, rounds, rounds[-1].model
 
@@ -86,20 +87,11 @@ def test_mined_negatives_are_hard_away_from_objects_and_score_as_in_detection(tr
     model = dataclasses.replace(
         model, components=(dataclasses.replace(component, bias=component.bias + 5),)
     )
-    photo = unseen.photos[0]
+    photo, task = unseen.photos[0], trainer.task
+    searcher = task.searcher(task.layout.weights(model.components))
 
     def mine(photo, known=()):
-        return dict(
-            negatives.mine(
-                trainer.layout,
-                search_for(model, settings_for(model, {"threshold": -1})),
-                trainer.config,
-                negatives.Background(photo),
-                range(3),
-                3,
-                known,
-            )
-        )
+        return dict(negatives.mine(task, searcher, Background(photo), range(3), 3, known))
 
     def best_score(mined):
         return max(trainer.weights[0] @ example.features for example in mined.values()) + 5
@@ -114,10 +106,10 @@ def test_mined_negatives_are_hard_away_from_objects_and_score_as_in_detection(tr
 def test_photos_with_unlabelled_objects_are_mined_only_for_want_of_others(data, monkeypatch):
     photos = [dataclasses.replace(p, exhaustive=index < 3) for index, p in enumerate(data.photos)]
     mined, mine = set(), negatives.mine
-    monkeypatch.setattr(negatives, "mine", lambda *a: mined.add(a[3].photo) or mine(*a))
-    next(Trainer(Dataset(tuple(photos)), "flag", SMALL).rounds())
+    monkeypatch.setattr(negatives, "mine", lambda *a: mined.add(a[2].photo) or mine(*a))
+    next(Trainer(Task.of(Dataset(tuple(photos)), "flag", SMALL)).rounds())
     assert mined == set(photos[:3])
-    [note] = Trainer(Dataset(tuple(photos[3:])), "flag", SMALL).notes
+    [note] = Task.of(Dataset(tuple(photos[3:])), "flag", SMALL).notes
     assert "negatives come from all" in note
 
 
@@ -127,22 +119,25 @@ def test_boxes_turn_with_their_photo(data, turns):
         [(x1, y1, x2, y2)] = boxes.astype(int)
         return image[y1:y2, x1:x2]
 
-    upright, turned = (negatives.Background(data.photos[0], n).read("flag") for n in (0, turns))
+    upright, turned = (
+        negatives.as_mined(Background(data.photos[0], n), "flag") for n in (0, turns)
+    )
     np.testing.assert_array_equal(inside(*turned), np.rot90(inside(*upright), turns))
 
 
 def test_a_positive_needs_enough_overlap(trained, data):
     image, [box] = data.photos[0].read(), data.photos[0].clear_boxes("flag")
+    searcher = trained[0].task.searcher(trained[0].weights)
 
     def boxes_on(box):
-        return positives.search_box(trained[0].search(), image, box, 0.7, lambda _, h: h.boxes)
+        return positives.search_box(searcher, image, box, 0.7, lambda _, hits: hits.boxes)
 
-    assert (iou(dpmjax.clip_boxes(boxes_on(box), image.shape), box[None]) >= 0.7).all()
+    assert (iou(clip_boxes(boxes_on(box), image.shape), box[None]) >= 0.7).all()
     assert boxes_on(np.array([10.0, 50, 230, 80])) is None
 
 
 def test_facing_is_made_consistent():
-    layout = HierarchyLayout((dpmjax.Geometry((2, 2), depth=2),), "latent")
+    layout = HierarchyLayout((dpmjax.Geometry((2, 2), depth=2),), "latent", HOG)
     random = np.random.default_rng(0)
     examples = random.random(layout.width) + random.normal(0, 0.2, (20, layout.width))
     mixed = np.where(random.random((20, 1)) < 0.5, examples, layout.mirrored(0, examples))
@@ -224,6 +219,12 @@ def test_unusable_boxes_are_explained(data, box, cause):
         {"family": None},
         {"mirror": "yes"},
         {"root_rows": 4},
+        {"features": "sift"},
+        {"features": None},
+        {"inference": "dtbb"},
+        {"inference": None},
+        {"inference": METHODS["star"]["dtbb"]},
+        {"inference": METHODS["hierarchy"]["cf-cascade"]},
         {"cache_size": 10, "mining_batch": 11},
     ],
 )

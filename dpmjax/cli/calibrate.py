@@ -28,9 +28,10 @@ def main(command: Command) -> None:
         flags.DEFINE_integer,
         "codewords",
         None,
-        "Also learn a codebook of this size for the bounds. The bundled one has 256.",
+        "Also learn a codebook of this size for the bounds. By default it has 256.",
     )
     command.flag(flags.DEFINE_string, "output", None, "The model file to write.")
+    shared_flags.declare_kernels(command)
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model", "output"])
     given = command.flags
@@ -38,7 +39,8 @@ def main(command: Command) -> None:
     model = load_model(given.model)
     data = shared_flags.dataset(command, CALIBRATION_SPLITS, quiet=True)
     if not given.split:
-        data = calibration_split(model, data, given.label or model.label)
+        data = calibration_split(model, data, given.label)
     model = calibrate(model, data, label=given.label, codewords=given.codewords)
     output.write(model_bytes(model))
-    command.outputs.print(f"{given.output}: default method {model.method}")
+    methods = ", ".join(each.method for each in model.classes)
+    command.outputs.print(f"{given.output}: default method {methods}")

@@ -25,6 +25,12 @@ def declare_config(command: Command, default: TrainConfig) -> None:
     for name in (argument.split("=")[0] for argument in command.arguments):
         if name.startswith("--config.") and name.removeprefix("--config.") not in fields:
             raise InputError(f"unknown flag {name}; the fields are {', '.join(fields)}")
+    for field in (
+        "features",
+        "inference",
+    ):  # A file may give these as values, but a flag as a name.
+        kind = TrainConfig.__annotations__[field]
+        config_flags.register_flag_parser_for_type(kind, flags.ArgumentParser())
     command.flag(
         config_flags.DEFINE_config_dataclass,
         "config",

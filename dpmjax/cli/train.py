@@ -5,11 +5,14 @@ Example: dpmjax train --data=INRIAPerson --label=person --workdir=runs/person \
              --config=configs/inria.py --config.rounds=3
 """
 
+import re
+
 from absl import flags
 
 from dpmjax.cli import shared_flags
 from dpmjax.cli.command import Command
 from dpmjax.cli.config_flag import declare_config
+from dpmjax.features.kinds import FEATURES
 from dpmjax.io.layouts import TRAINING_SPLITS
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.workdir import MODEL_FILE, train_in
@@ -20,7 +23,13 @@ def main(command: Command) -> None:
     shared_flags.declare_data(command, TRAINING_SPLITS)
     command.flag(flags.DEFINE_string, "label", None, "The class to detect.")
     command.flag(flags.DEFINE_string, "workdir", None, "The folder for the model and its records.")
+    features = f"What the filters look at: {', '.join(FEATURES)}. The same as --config.features."
+    command.flag(flags.DEFINE_string, "features", None, features)
+    command.arguments = [
+        re.sub(r"^--?features\b", "--config.features", a) for a in command.arguments
+    ]
     declare_config(command, TrainConfig())
+    shared_flags.declare_kernels(command)
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "label", "workdir"])
     given = command.flags

@@ -24,10 +24,13 @@ class NegativeKey(NamedTuple):
 
 
 class ExampleCache:
-    """Preallocated slots: the positives first, in their given order, then the negatives."""
+    """Preallocated slots: the positives first, in their given order, then the negatives.
+
+    While the positives are `warped` crops, they are no placements that detection could find.
+    """
 
     def __init__(self, positives: int, negatives: int, width: int) -> None:
-        self.positives = positives
+        self.positives, self.warped = positives, False
         slots = positives + negatives
         self.features = _aligned_zeros(slots, width)
         self.components = np.zeros(slots, np.int32)
@@ -47,11 +50,6 @@ class ExampleCache:
     def negatives(self) -> int:
         """The number of negatives held."""
         return len(self._slots)
-
-    @property
-    def room(self) -> int:
-        """The number of negatives that can be added."""
-        return len(self._free)
 
     def set_positive(self, slot: int, example: Example) -> None:
         """Replaces the placement of a positive."""
@@ -75,8 +73,9 @@ class ExampleCache:
 
     def evict(self, scores: np.ndarray, below: float, room: int) -> None:
         """Drops negatives that score under `below`, and then the easiest until there is `room`."""
+        scores = np.asarray(scores)
         for key, slot in sorted(self._slots.items(), key=lambda item: scores[item[1]]):
-            if scores[slot] >= below and self.room >= room:
+            if scores[slot] >= below and len(self._free) >= room:
                 break
             del self._slots[key]
             self._free.append(slot)

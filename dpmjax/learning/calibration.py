@@ -1,7 +1,8 @@
 """Learns a model's cascade thresholds, its probabilities and its default method from photos."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -20,16 +21,15 @@ from dpmjax.evaluation.report import (
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import CALIBRATION_SPLITS, DataLike, as_dataset
 from dpmjax.io.model_file import ModelLike, as_model, model_digest
-from dpmjax.io.provenance import contents, record_of, recorded
+from dpmjax.io.provenance import contents, record_of
 from dpmjax.learning.codebook import learn_codebook
-from dpmjax.learning.holdout import calibration_split
+from dpmjax.learning.holdout import calibration_split, unseen_by
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
-from dpmjax.learning.survey import readable, searchable
+from dpmjax.learning.survey import readable
 from dpmjax.learning.thresholds import stage_thresholds
-from dpmjax.models.families import Model
-from dpmjax.models.hierarchy import Cascade, Hierarchy
-from dpmjax.models.star import Star
+from dpmjax.models.cascades import Cascade
+from dpmjax.models.model import Model
 from dpmjax.notes import counted, say
 
 TOLERATED_AP_LOSS = 0.01
@@ -37,8 +37,8 @@ _FINALS = np.round(np.arange(WHOLE_CURVE_THRESHOLD, 2.01, 0.05), 2).astype(np.fl
 _MIN_DETECTIONS = 50
 _PRUNED_SHARE = 0.01
 _FASTEST_FIRST = {
-    Hierarchy: ("cf-cascade", "cf", "cf-exact"),
-    Star: ("cascade-pca", "cascade-bounds"),
+    "hierarchy": ("cf-cascade", "cf", "cf-exact"),
+    "star": ("cascade-pca", "cascade-bounds"),
 }
 
 
@@ -50,7 +50,7 @@ def calibrate(
     codewords: int | None = None,
     quiet: bool = False,
 ) -> Model:
-    """Returns a copy of the model that can run its cascades and defaults to a fast method.
+    """Returns a copy of the model in which each class has cascades and a fast default method.
 
     The cascade needs no labels. Probabilities and the default method are learned only from photos
     that have labels and did not train the model, since those score too high.
@@ -58,13 +58,15 @@ def calibrate(
     Args:
         model: The model, its name or its path.
         data: The photos, or a path, whose split is chosen as the command does.
-        label: The data's name for the class, if it is not the model's.
+        label: The data's name for the class, if the model has one and calls it otherwise.
         codewords: If given, the model gets a codebook of this size, learned from the photos.
         quiet: Whether to keep what was done and left out off standard error.
     """
     model, given = as_model(model), as_dataset(data, CALIBRATION_SPLITS)
+    if label is not None and len(model.classes) > 1:
+        raise InputError(f"label takes a model of one class, not of {', '.join(model.labels)}")
     if given is not data:
-        given = calibration_split(model, given, label or model.label)
+        given = calibration_split(model, given, label)
     tell = (lambda *_: None) if quiet else say
     tell(*given.notes)
     require_same("models", partial(model_digest, model))
@@ -72,21 +74,21 @@ def calibrate(
     require_same("photos or labels", lambda: contents(given))
     if label is not None:
         given.require(label)
-    label = label or model.label
     photos, unreadable = readable(given)
-    photos, too_large = searchable(model, photos)
     if not photos:
-        raise InputError(f"{given.name}: no photo is left. {'. '.join(unreadable + too_large)}")
-    tell(*unreadable, *too_large)
-    if codewords is not None:
-        model = dataclasses.replace(model, codebook=learn_codebook(photos, codewords))
-    model = with_cascade(model, photos)
-    tell(f"learned the cascade from {counted('# photo[/s]', len(photos))} of {given.title}")
+        raise InputError(f"{given.name}: no photo is left. {'. '.join(unreadable)}")
+    tell(*unreadable)
+    classes = with_codebook(model, photos, codewords).split()
+    return Model.joined([_calibrated(each, photos, label or each.label, tell) for each in classes])
 
-    seen = set(recorded(photos.photos, model.trained_on))
-    unseen = photos.with_photos(p for p in photos.photos if p.labelled and p not in seen)
-    if seen:
-        tell(counted("# of them trained the model, and serve[s/] for nothing else", len(seen)))
+
+def _calibrated(model: Model, photos: Dataset, label: str, tell: Callable[..., None]) -> Model:
+    model, new = with_cascade(model, photos), unseen_by(model, photos)
+    source = f"{counted('# photo[/s]', len(photos))} of {photos.title}"
+    tell(f"{label}: learned the cascade from {source}")
+    unseen = new.with_photos(photo for photo in new.photos if photo.labelled)
+    if seen := len(photos) - len(new):
+        tell(counted("# of them trained the model, and serve[s/] for nothing else", seen))
     if not unseen.count(label):
         tell(f"no new photo has a box of class {label!r}: the probabilities and the method stay")
         return model
@@ -96,22 +98,32 @@ def calibrate(
     return dataclasses.replace(model, calibrated_on=record_of(unseen.photos))
 
 
+def with_codebook(model: Model, data: Dataset, size: int | None = None) -> Model:
+    """Learns one codebook for all classes if a `size` is given, or if any has none at all."""
+    lacking = model.features.codebook is None and any(c.codebook is None for c in model.classes)
+    if size is None and not lacking:
+        return model
+    codebook = learn_codebook(data, 256 if size is None else size, features=model.features)
+    return dataclasses.replace(model, codebook=codebook)
+
+
 def unpruned_method(model: Model) -> str:
     """Returns the search that gives the scores of the model's default method, and drops none."""
-    if isinstance(model, Star):
-        return "exact"
-    return model.method if model.method in ("exact", "cf-exact") else "cf"
+    usual = model.geometries[0].USUAL_METHOD
+    return model.method if model.method in ("exact", "cf-exact") else usual
 
 
 def unpruned(model: Model, data: Dataset) -> dict[Photo, Detections]:
     """Returns what the `unpruned_method` finds in each photo, for the whole curve."""
     detector = whole_curve_detector(model, method=unpruned_method(model))
-    return dict(zip(data.photos, detect_in_photos(detector, data).detections[0], strict=True))
+    [found], searched, notes = detect_in_photos(detector, data)
+    say(*notes)
+    return dict(itertools.compress(zip(data.photos, found, strict=True), searched))
 
 
-def with_probabilities[Family: Model](
-    model: Family, found: dict[Photo, Detections], label: str
-) -> tuple[Family, Curve]:
+def with_probabilities(
+    model: Model, found: dict[Photo, Detections], label: str
+) -> tuple[Model, Curve]:
     """Fits the logistic curve to what was `found`. Also returns the curve of precision."""
     matches = [match_in(photo, label, each) for photo, each in found.items()]
     # In a photo that is not fully labelled, a detection that matches nothing may well be right.
@@ -124,9 +136,9 @@ def with_probabilities[Family: Model](
     return dataclasses.replace(model, logistic=logistic), Curve.of(matches)
 
 
-def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
+def with_cascade(model: Model, data: Dataset) -> Model:
     """Learns stage thresholds from every detection of an unpruned search, right or wrong."""
-    if isinstance(model, Star):
+    if model.family == "star":
         return dataclasses.replace(model, cascade=learn_star_cascade(model, data, _FINALS))
     detector = Detector(model, method="cf", threshold=-np.inf)
     [found] = detect_in_photos(detector, data).detections
@@ -136,17 +148,17 @@ def with_cascade[Family: Model](model: Family, data: Dataset) -> Family:
     return dataclasses.replace(model, cascade=Cascade(_FINALS, np.stack(stages, axis=1)))
 
 
-def with_fastest_method[Family: Model](model: Family, data: Dataset, label: str) -> Family:
+def with_fastest_method(model: Model, data: Dataset, label: str) -> Model:
     """Defaults to the fastest method that keeps the AP of `exact` at the model's threshold."""
     ap = partial(_average_precision, model, data, label)
     # A star's cascade that has nothing to prune with is slower than `exact`.
-    if isinstance(model, Star) and not (
+    if model.family == "star" and not (
         model.cascade and model.cascade.at(model.threshold)[1].scores.min() > -np.inf
     ):
         return dataclasses.replace(model, method="exact")
     enough = ap("exact") - TOLERATED_AP_LOSS
     method = next(
-        (method for method in _FASTEST_FIRST[type(model)] if ap(method) >= enough), "exact"
+        (method for method in _FASTEST_FIRST[model.family] if ap(method) >= enough), "exact"
     )
     return dataclasses.replace(model, method=method)
 

@@ -2,13 +2,60 @@
 
 import dataclasses
 import math
+from typing import Any, NamedTuple
 
 from dpmjax.errors import InputError, check_types
-from dpmjax.models.families import MAX_LEVELS_PER_OCTAVE, AnyGeometry
-from dpmjax.models.hierarchy import Geometry, Hierarchy
-from dpmjax.models.star import MAX_PARTS, PART_SIDE, Star, StarGeometry
+from dpmjax.features.base import Features
+from dpmjax.features.kinds import as_features
+from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
+from dpmjax.models.hierarchy import Geometry
+from dpmjax.models.model import AnyGeometry
+from dpmjax.models.star import MAX_PARTS, PART_SIDE, StarGeometry
+from dpmjax.search.methods import METHODS, Method
 
 MAX_ASPECTS = 8
+
+
+class Recipe(NamedTuple):
+    """What a hierarchy uses where the config leaves it open. Most fields are `TrainConfig`'s.
+
+    Attributes:
+        boxes_per_component: How many boxes each component needs, up to `most_components`.
+        hard: Negatives are mined above this score. The margin is at -1, and its corner is rounded.
+        easy: They are dropped under this one.
+    """
+
+    mirror: str = "symmetric"
+    max_root_cells: int = 30
+    mining_steps: int = 3
+    mining_laps: float | None = None
+    latent_folds: int = 1
+    c: float = 0.002
+    negatives_per_photo: int = 8
+    boxes_per_component: int = 80
+    most_components: int = 2
+    hard: float = -1.02
+    easy: float = -1.3
+
+
+# A star's search costs far more than a solve. So it solves often, and mines well ahead.
+_STAR_RECIPE = Recipe(
+    mirror="latent",
+    max_root_cells=48,
+    mining_steps=8,
+    mining_laps=1,
+    latent_folds=6,
+    c=0.005,
+    negatives_per_photo=24,
+    boxes_per_component=36,
+    most_components=3,
+    hard=-1.1,
+    easy=-1.8,
+)
+
+
+def _within(least: float, most: float, default: float | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"range": (least, most)})
 
 
 @dataclasses.dataclass
@@ -30,7 +77,7 @@ class TrainConfig:
         overhang: The share of the root that may cross the image's border, up to 0.5.
         max_enlargement: By how much the model may enlarge photos to find small objects.
         levels_per_octave: The density of the pyramid.
-        inference: "cf" or "exact": the search for latent updates and mining.
+        inference: The search for latent updates and mining: "cf" or "exact", or a `Method`.
         c: The weight of the hinge loss against the regulariser.
         positive_weight: How many times a positive's loss counts. By default twice, or more if
             that is needed for them to count as a thousand together.
@@ -63,69 +110,83 @@ class TrainConfig:
         box_regression: Whether the model refines its boxes, from its parts and by voting.
         latent_folds: Latent updates split the photos into this many folds, and place each fold's
             boxes with weights learned from the others. With 1 they use the model's own.
+        features: What the filters look at: a name, or a `Features`.
     """
 
-    components: int | None = None
+    components: int | None = _within(1, MAX_ASPECTS)
     root_rows: int | None = None
     root_columns: int | None = None
-    max_root_cells: int | None = None
+    max_root_cells: int | None = _within(9, 100)
     depth: int | None = None
     window: int = 3
     root_block: int = 3
     links: str = "lateral"
     mirror: str | None = None
-    overhang: float = 0.34
-    max_enlargement: float | None = None
-    levels_per_octave: int = 10
+    overhang: float = _within(0, 0.5, default=0.34)
+    max_enlargement: float | None = _within(1, 8)
+    levels_per_octave: int = _within(1, MAX_LEVELS_PER_OCTAVE, default=10)
 
-    inference: str = "cf"
-    c: float | None = None
-    positive_weight: float | None = None
-    coarse_emphasis: float = 1.0
-    positive_overlap: float = 0.7
-    negative_overlap: float = 0.2
-    initial_spring: float = 0.02
-    min_spring: float = 0.002
-    rounds: int = 5
-    mining_steps: int | None = None
-    mining_batch: int | None = None
-    mining_scales: int = 3
-    negatives_per_photo: int | None = None
-    cache_size: int | None = None
-    memory_gb: float = 8.0
-    holdout: float = 0.1
-    threshold: float | None = None
+    inference: str | Method = "cf"
+    c: float | None = _within(1e-7, 1e3)
+    positive_weight: float | None = _within(1e-3, 1e3)
+    coarse_emphasis: float = _within(0.25, 4, default=1.0)
+    positive_overlap: float = _within(0.1, 0.95, default=0.7)
+    negative_overlap: float = _within(0, 0.5, default=0.2)
+    initial_spring: float = _within(0, 1e3, default=0.02)
+    min_spring: float = _within(0, 1e3, default=0.002)
+    rounds: int = _within(0, 1000, default=5)
+    mining_steps: int | None = _within(1, 1000)
+    mining_batch: int | None = _within(1, 10**6)
+    mining_scales: int = _within(1, MAX_LEVELS_PER_OCTAVE, default=3)
+    negatives_per_photo: int | None = _within(1, 10**4)
+    cache_size: int | None = _within(1, 10**6)
+    memory_gb: float = _within(3, 1e6, default=8.0)
+    holdout: float = _within(0, 0.5, default=0.1)
+    threshold: float | None = _within(-100, 100)
     method: str | None = None
-    seed: int = 0
+    seed: int = _within(0, 2**32 - 1, default=0)
 
     family: str = "hierarchy"
-    parts: int = 8
-    root_rounds: int = 1
-    root_scale: float = 1.0
-    members: int = 1
-    min_size: float | None = None
-    mining_laps: float | None = None
+    parts: int = _within(1, MAX_PARTS, default=8)
+    root_rounds: int = _within(0, 1000, default=1)
+    root_scale: float = _within(0.25, 4, default=1.0)
+    members: int = _within(1, 4, default=1)
+    min_size: float | None = _within(4, 10**4)
+    mining_laps: float | None = _within(0.01, 1000)
     box_regression: bool = True
-    latent_folds: int | None = None
+    latent_folds: int | None = _within(1, 20)
+    features: str | Features = "hog"
+
+    @property
+    def recipe(self) -> Recipe:
+        """What the family uses where the config leaves it open."""
+        return _STAR_RECIPE if self.family == "star" else Recipe()
 
     def check(self) -> None:
         """Raises an error that names the first setting of the wrong type or out of range."""
-        types = {field.name: field.type for field in dataclasses.fields(self)}
+        fields = dataclasses.fields(self)
+        types = {each.name: each.type for each in fields}
         if unknown := vars(self).keys() - types.keys():
             raise InputError(f"config has no field {min(unknown)}; it has {', '.join(types)}")
-        check_types(vars(self), types, "config.")
-        choices = {
-            "family": ("hierarchy", "star"),
+        as_features(self.features)
+        choices: dict[str, Any] = {
+            "family": METHODS,
             "mirror": ("latent", "symmetric", "none"),
             "inference": ("cf", "exact"),
-            "method": (Star if self.family == "star" else Hierarchy).METHODS,
+            "method": METHODS["star" if self.family == "star" else "hierarchy"],
         }
+        own = {"features", "inference"} if isinstance(self.inference, Method) else {"features"}
+        plain = {name: value for name, value in vars(self).items() if name not in own}
+        check_types(plain, types | {"inference": str}, "config.")
         for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed and value is not None:
+            if (value := plain.get(name)) is not None and value not in allowed:
                 raise InputError(
                     f"config.{name} must be one of {', '.join(allowed)}, not {value!r}"
                 )
-        for name, (least, most) in _RANGES.items():
+        if isinstance(it := self.inference, Method) and (it.family != self.family or it.calibrated):
+            raise InputError(f"config.inference must search a {self.family} that has no cascade")
+        ranges = {each.name: each.metadata["range"] for each in fields if each.metadata}
+        for name, (least, most) in ranges.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise InputError(f"config.{name} must be from {least:g} to {most:g}, not {value}")
         if (self.root_rows is None) != (self.root_columns is None):
@@ -155,36 +216,3 @@ class TrainConfig:
         """Returns the structure of a hierarchy. With a depth of 1, it is a root alone."""
         rows, columns = (math.floor(self.overhang * side) for side in shape)
         return Geometry(shape, depth, self.window, self.root_block, self.links, (rows, columns))
-
-
-_RANGES = {
-    "components": (1, MAX_ASPECTS),
-    "max_root_cells": (9, 100),
-    "overhang": (0, 0.5),
-    "max_enlargement": (1, 8),
-    "levels_per_octave": (1, MAX_LEVELS_PER_OCTAVE),
-    "c": (1e-7, 1e3),
-    "positive_weight": (1e-3, 1e3),
-    "coarse_emphasis": (0.25, 4),
-    "positive_overlap": (0.1, 0.95),
-    "negative_overlap": (0, 0.5),
-    "initial_spring": (0, 1e3),
-    "min_spring": (0, 1e3),
-    "rounds": (0, 1000),
-    "mining_steps": (1, 1000),
-    "mining_batch": (1, 10**6),
-    "mining_scales": (1, MAX_LEVELS_PER_OCTAVE),
-    "negatives_per_photo": (1, 10**4),
-    "cache_size": (1, 10**6),
-    "memory_gb": (3, 1e6),
-    "holdout": (0, 0.5),
-    "threshold": (-100, 100),
-    "seed": (0, 2**32),
-    "parts": (1, MAX_PARTS),
-    "root_scale": (0.25, 4),
-    "min_size": (4, 10**4),
-    "members": (1, 4),
-    "root_rounds": (0, 1000),
-    "latent_folds": (1, 20),
-    "mining_laps": (0.01, 1000),
-}

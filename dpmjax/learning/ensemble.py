@@ -6,7 +6,7 @@ components', so pooling them finds what any of the runs finds.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,9 @@ from dpmjax.io.dataset import Dataset
 from dpmjax.io.provenance import joined
 from dpmjax.learning.calibration import with_cascade
 from dpmjax.learning.config import MAX_ASPECTS, TrainConfig
-from dpmjax.learning.recipes import RECIPES
-from dpmjax.learning.survey import readable, searchable
-from dpmjax.models.families import Model
-from dpmjax.models.star import MAX_COMPONENTS, Star
+from dpmjax.learning.survey import readable
+from dpmjax.models.model import Model
+from dpmjax.models.star import MAX_COMPONENTS
 
 _CALIBRATION_PHOTOS = 100
 
@@ -36,13 +35,13 @@ _VARIANTS = _Variant(0, 1), _Variant(1, 1.25, symmetric=True), _Variant(1, 0.67)
 
 def train_pool(
     data: Dataset, config: TrainConfig, train: Callable[[int, TrainConfig], Model]
-) -> Star:
+) -> Model:
     """Joins the stars that `train(number from 1, settings)` makes, and learns their cascade.
 
     A photo that one member set aside has taught another. So the working point and the
     probabilities are the means of those that each found on its own unseen photos.
     """
-    stars = [cast(Star, train(n, each)) for n, each in enumerate(member_configs(config), 1)]
+    stars = [train(n, each) for n, each in enumerate(member_configs(config), 1)]
     regressions = [each.regression for each in stars if each.regression is not None]
     logistics = [np.asarray(each.logistic) for each in stars if each.logistic is not None]
     model = dataclasses.replace(
@@ -55,14 +54,13 @@ def train_pool(
         calibrated_on=joined(each.calibrated_on for each in stars),
         cascade=None,
     )
-    photos = searchable(model, readable(data.spread(_CALIBRATION_PHOTOS)).data).data
+    photos = readable(data.spread(_CALIBRATION_PHOTOS)).data
     return with_cascade(model, photos) if photos else model
 
 
 def member_configs(config: TrainConfig) -> list[TrainConfig]:
     """Returns each run's settings. They differ in their roots, and in the photos set aside."""
-    recipe = RECIPES["star"]
-    mirror = config.mirror or recipe.mirror
+    mirror = config.mirror or config.recipe.mirror
     may_be_symmetric = mirror != "none" and config.parts % 2 == 0
     members = [
         dataclasses.replace(
@@ -76,7 +74,7 @@ def member_configs(config: TrainConfig) -> list[TrainConfig]:
         )
         for number, variant in enumerate(_VARIANTS[: config.members])
     ]
-    counts = [each.components or recipe.most_components for each in members]
+    counts = [each.components or config.recipe.most_components for each in members]
     views = sum(n * (1 + (e.mirror == "latent")) for n, e in zip(counts, members, strict=True))
     if views > MAX_COMPONENTS or max(counts) > MAX_ASPECTS:
         raise InputError("config.members and config.components make too large a model")

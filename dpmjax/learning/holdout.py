@@ -12,7 +12,7 @@ from dpmjax.io.layouts import other_split, split_like
 from dpmjax.io.provenance import record_of, recorded
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.survey import survey
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 from dpmjax.notes import note
 
 ENOUGH_BOXES = 12
@@ -53,18 +53,24 @@ def validation_for(data: Dataset, label: str) -> Validation:
     return Validation(usable, tuple(f"{split}: {each}" for each in (*unseen.notes, *left_out)))
 
 
-def calibration_split(model: Model, default: Dataset, label: str) -> Dataset:
+def calibration_split(model: Model, default: Dataset, label: str | None = None) -> Dataset:
     """Keeps a validation split for reporting if there is no test split, and training can spare any.
 
     A model that has no record of its photos may have learned from every one of the training split.
     """
     origin, train = default.origin, split_like(default, "train")
-    if not origin or not train or not model.trained_on or split_like(default, "test"):
+    records = [each.trained_on for each in model.classes]
+    if not origin or not train or not all(records) or split_like(default, "test"):
         return default
     data = other_split(origin, train)
+    spare = (unseen_by(each, data).count(label or each.label) for each in model.split())
+    return data if min(spare) >= ENOUGH_BOXES else default
+
+
+def unseen_by(model: Model, data: Dataset) -> Dataset:
+    """Returns the photos that did not train a model of one class."""
     seen = set(recorded(data.photos, model.trained_on))
-    unseen = data.with_photos(photo for photo in data.photos if photo not in seen)
-    return data if unseen.count(label) >= ENOUGH_BOXES else default
+    return data.with_photos(photo for photo in data.photos if photo not in seen)
 
 
 def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, Dataset]:

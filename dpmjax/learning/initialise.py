@@ -1,25 +1,30 @@
 """The start of training: root shapes from the boxes, and first examples from warped crops."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from dpmjax.detection.layout import with_finer_levels
-from dpmjax.detection.scan import plan_pieces, scan
-from dpmjax.features.plan import CELL_SIZE
+from dpmjax.detection.boxes import area
+from dpmjax.detection.layout import Sampling, level_of_height, levels_between
+from dpmjax.detection.pieces import Piece
+from dpmjax.detection.scan import scan
+from dpmjax.features.kinds import as_features
+from dpmjax.features.plan import CELL_SIZE, Scales
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.recipes import RECIPES, Recipe
+from dpmjax.learning.config import Recipe, TrainConfig
 from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.families import AnyGeometry
 from dpmjax.models.hierarchy import MAX_FILTER_CELLS
+from dpmjax.models.model import AnyGeometry
 from dpmjax.models.star import MAX_ROOT_SIDE
 
 MIN_ROOT_SIDE = 3
 USUAL_ENLARGEMENT = 2
-_CONTEXT_CELLS = 2  # HOG drops one ring of cells, and normalises with it.
+_CONTEXT_CELLS = 2  # A level drops one ring of cells, and HOG normalises with it.
+_BOXES_AT_USUAL_C = 2500
+_SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 
 
 class Design(NamedTuple):
@@ -35,12 +40,39 @@ class Design(NamedTuple):
         return max(each.native_height for each in self.geometries)
 
 
+def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
+    """Chooses the open settings that follow from the number and sizes of the boxes [n, 4]."""
+    small = max(float(np.percentile((boxes[:, 2:] - boxes[:, :2]).min(axis=1), 30)), 1)
+
+    def enlargement(depth: int) -> float:
+        """Returns what it takes for the smallest root to fit the smaller boxes."""
+        geometry = dataclasses.replace(config, depth=depth).geometry((MIN_ROOT_SIDE, 1))
+        return geometry.native_height / small
+
+    depth = config.depth or (
+        3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
+    )
+    names = "mirror", "max_root_cells", "mining_steps", "mining_laps", "latent_folds"
+    chosen = {name: getattr(config.recipe, name) for name in names if getattr(config, name) is None}
+    if as_features(config.features).mirror_order is None:
+        chosen["mirror"] = "none"
+    return dataclasses.replace(
+        config,
+        **chosen,
+        depth=depth,
+        max_enlargement=config.max_enlargement
+        or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
+        # Beyond a few thousand boxes the loss is a mean, so that it never swamps the regulariser.
+        c=config.c or config.recipe.c * min(_BOXES_AT_USUAL_C / len(boxes), 1),
+    )
+
+
 def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     """Shares boxes [n, 4] equally between components by aspect ratio, and shapes each root."""
     sides: np.ndarray = boxes[:, 2:] - boxes[:, :2]
     widths, heights = sides.clip(min=1).T
     enlargement = config.max_enlargement or USUAL_ENLARGEMENT
-    recipe, aspects = RECIPES[config.family], np.log(heights / widths)
+    recipe, aspects = config.recipe, np.log(heights / widths)
     count = min(config.components or _component_count(aspects, recipe), len(boxes))
     groups = np.argsort(np.argsort(aspects, kind="stable")) * count // len(boxes)
     # The side in pixels of the smallest root cell that the allowed enlargement gives.
@@ -88,14 +120,14 @@ def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.nd
     warped = np.asarray(Image.fromarray(crop).resize(size, Image.Resampling.BILINEAR, inside))
 
     def extract(pyramid: Pyramid, _: int) -> Example:
-        places = geometry.rest_places + _CONTEXT_CELLS * 2 ** geometry.part_depths[:, None]
+        places = geometry.rest_places + _CONTEXT_CELLS * 2 ** geometry.filter_depths[:, None]
         root_entry = np.array([geometry.depth - 1], np.int32)
         view = component * layout.flips
-        [features] = layout.features(pyramid, view, root_entry, places[None].astype(np.int32))
+        [features] = layout.vectors(pyramid, view, root_entry, places[None].astype(np.int32))
         return Example(component, features.astype(np.float16))
 
-    levels = with_finer_levels([geometry.depth - 1], geometry.depth, per_octave=1)
-    return scan(warped, plan_pieces(size[::-1], levels, per_octave=1), extract)[0]
+    plan = Sampling.of(Scales(1), layout.features).plan(size[::-1], range(geometry.depth))
+    return scan(warped, layout.features, [Piece.of(plan)], extract)[0]
 
 
 def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.ndarray:
@@ -110,6 +142,27 @@ def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.nda
     axis = np.linalg.eigh(sample @ sample.T)[1][:, -1] @ sample
     facing = np.array([row @ axis for row in features])
     return np.where(facing[:, None] < 0, mirrored, features)
+
+
+def within_reach(geometry: AnyGeometry, box: np.ndarray, min_size: float | None) -> bool:
+    """Tells whether the model runs at a scale near enough to the size of `box`."""
+    smallest = (min_size or geometry.native_height) / geometry.shape[0]
+    thick = np.min(box[2:] - box[:2]) >= 2
+    return thick and _matching_cell(geometry, box) >= smallest * 2**-_SCALE_RANGE
+
+
+def _matching_cell(geometry: AnyGeometry, box: np.ndarray) -> float:
+    """Returns the cell size in pixels at which the root has the area of `box`."""
+    return math.sqrt(area(box) / math.prod(geometry.shape))
+
+
+def levels_near(geometry: AnyGeometry, box: np.ndarray, min_size: float, per_octave: int) -> range:
+    """Returns the numbers of the levels at which the root has about the size of `box`."""
+    rows = geometry.shape[0]
+    middle = round(level_of_height(rows, _matching_cell(geometry, box) * rows, per_octave))
+    steps = round(_SCALE_RANGE * per_octave)
+    levels = levels_between(rows, per_octave, min_size, None, middle + steps)
+    return range(max(middle - steps, levels.start), levels.stop)
 
 
 def _component_count(aspects: np.ndarray, recipe: Recipe) -> int:

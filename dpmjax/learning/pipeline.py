@@ -10,17 +10,20 @@ from dpmjax.detection.detections import Detections
 from dpmjax.detection.settings import sizes_sought
 from dpmjax.errors import InputError
 from dpmjax.evaluation.curves import Curve
+from dpmjax.features.base import Features
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
 from dpmjax.io.provenance import contents, record_of
 from dpmjax.learning import calibration, holdout
+from dpmjax.learning.checkpoint import described
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.ensemble import train_pool
 from dpmjax.learning.holdout import Validation
 from dpmjax.learning.regression import Rows, fit_regression, regression_rows
-from dpmjax.learning.survey import searchable, survey
+from dpmjax.learning.survey import survey
+from dpmjax.learning.task import Task
 from dpmjax.learning.trainer import Round, Trainer
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 from dpmjax.notes import counted, say
 
 _VOTING = 0.3
@@ -33,6 +36,7 @@ def train(
     label: str,
     config: TrainConfig | None = None,
     *,
+    features: Features | str | None = None,
     on_round: Callable[[Round], None] | None = None,
     quiet: bool = False,
 ) -> Model:
@@ -42,12 +46,15 @@ def train(
         data: The labelled photos, or a path, of which the training split is taken.
         label: The class, in any letter case. Boxes without a name count as this class.
         config: The settings. By default, the model's shape is chosen from the boxes.
+        features: If given, they replace `config.features`.
         on_round: Called after each round, with the model so far.
         quiet: Whether to keep the notes and the summary of each round off standard error.
     """
     if not isinstance(label, str) or not isinstance(config, TrainConfig | None):
         raise InputError("train takes the data, then the name of a class, then a TrainConfig")
     settings = config or TrainConfig()
+    if features is not None:
+        settings = dataclasses.replace(settings, features=features)
     settings.check()
     photos = as_dataset(data, TRAINING_SPLITS)
     if not quiet:
@@ -99,7 +106,7 @@ class Run:
     ) -> None:
         self._quiet = quiet
         config.check()
-        require_same("settings", lambda: (label, config))
+        require_same("settings", lambda: (label, described(config)))
         both = filter(None, (data, validation.data))
         require_same("photos or labels", lambda: list(map(contents, both)))
         data.require(label)
@@ -111,12 +118,13 @@ class Run:
             self._learning, self._held_out = holdout.set_aside(usable, label, config)
             self._held_out_are = f"set aside from {data.title}"
             apart = f"; {len(self._held_out)} of {len(usable)} photos set aside"
-        self.trainer = trainer = Trainer(self._learning, label, config)
-        own = [*notes, *validation.notes, *trainer.notes]
+        task = Task.of(self._learning, label, config)
+        self.trainer, self._label, self._config = Trainer(task), task.label, task.config
+        own = [*notes, *validation.notes, *task.notes]
         self.notes = [*data.notes, *own]
-        shapes = ", ".join("{}x{}".format(*each.shape) for each in trainer.layout.geometries)
+        shapes = ", ".join("{}x{}".format(*each.shape) for each in task.layout.geometries)
         self.say(
-            f"{trainer.label}: {trainer.usable} boxes in use from {data.title}"
+            f"{task.label}: {task.boxes} boxes in use from {data.title}"
             f"{apart if self._held_out else ''}; roots of {shapes} cells (rows x columns)",
             *(f"  {each}" for each in own),
         )
@@ -138,20 +146,15 @@ class Run:
 
     def finish(self) -> Outcome:
         """Gives the model of the last round its box regression, and calibrates it."""
-        trainer = self.trainer
-        config, label, rows = trainer.config, trainer.label, None
+        trainer, config, label, rows = self.trainer, self._config, self._label, None
         if config.box_regression:
-            rows = regression_rows(trainer.search(), self._learning, config.mirror != "none")
+            searcher = trainer.task.searcher(trainer.weights)
+            rows = regression_rows(searcher, self._learning, config.mirror != "none")
         model = self._completed(trainer.model, rows)
         model = dataclasses.replace(model, trained_on=record_of(self._learning.photos))
-        sample = self._held_out or holdout.representative(self._learning, label)
-        photos, summary = searchable(model, sample)
-        self.notes += summary
-        if photos:
-            model = calibration.with_cascade(model, photos)
-        elif model.method in model.CALIBRATED_METHODS:
-            model = dataclasses.replace(model, method=calibration.unpruned_method(model))
-        if self._held_out and photos:
+        photos = self._held_out or holdout.representative(self._learning, label)
+        model = calibration.with_cascade(calibration.with_codebook(model, photos), photos)
+        if self._held_out:
             model, found = self._validated(model, photos)
             source = self._held_out_are
         else:
@@ -163,15 +166,15 @@ class Run:
         measured_on = f"{counted('# photo[/s]', len(measured))} {source}"
         if boxes := measured.count(label):
             model, curve = calibration.with_probabilities(model, found, label)
-            summary += [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
+            summary = [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
             summary += _verdict(curve.ap)
             if self._quiet and curve.ap < _USELESS_AP:
                 warnings.warn(summary[-1].removeprefix("warning: "), stacklevel=2)
         else:
-            summary.append(
+            summary = [
                 "AP was not measured, and the model has no probabilities: that takes boxes in "
-                "at least two photos that it can search"
-            )
+                "at least two photos"
+            ]
         summary += [f"default method {model.method}, threshold {model.threshold:g}"]
         summary += [sizes_sought(model)]
         self.say(*summary)
@@ -179,14 +182,14 @@ class Run:
 
     def _completed(self, model: Model, rows: dict[Photo, Rows] | None) -> Model:
         """Adds the method that the config names, and box regression from some photos' rows."""
-        model = dataclasses.replace(model, method=self.trainer.config.method or model.method)
+        model = dataclasses.replace(model, method=self._config.method or model.method)
         if rows is None:
             return model
         regression = fit_regression(list(rows.values()), len(model.views))
         return dataclasses.replace(model, regression=regression, voting=_VOTING)
 
     def _with_threshold(self, model: Model, found: dict[Photo, Detections]) -> Model:
-        label, threshold = self.trainer.label, self.trainer.config.threshold
+        label, threshold = self._label, self._config.threshold
         if threshold is None and Dataset(tuple(found)).count(label):
             curve = calibration.curve_of(found.items(), label)
             threshold = calibration.working_threshold(curve) if curve.ap >= _USELESS_AP else None
@@ -194,10 +197,10 @@ class Run:
 
     def _validated(self, model: Model, photos: Dataset) -> tuple[Model, dict[Photo, Detections]]:
         """Chooses the threshold and the method on unseen photos. Also returns what it finds."""
-        label, first = self.trainer.label, calibration.unpruned_method(model)
+        label, first = self._label, calibration.unpruned_method(model)
         found = calibration.unpruned(model, photos)
         model = self._with_threshold(model, found)
-        if not self.trainer.config.method and photos.count(label) >= holdout.ENOUGH_BOXES:
+        if not self._config.method and photos.count(label) >= holdout.ENOUGH_BOXES:
             model = calibration.with_fastest_method(model, photos, label)
         # Methods that place the parts better give higher scores, to false detections too.
         if calibration.unpruned_method(model) != first:
@@ -209,8 +212,8 @@ class Run:
         self, photos: Dataset, rows: dict[Photo, Rows] | None
     ) -> dict[Photo, Detections]:
         """Searches each photo with weights that were solved for without it."""
-        ordered = holdout.by_boxes(self._learning, self.trainer.label).photos[::-1]
-        count = min(_FOLDS, self.trainer.photos_with_positives)
+        ordered = holdout.by_boxes(self._learning, self._label).photos[::-1]
+        count = min(_FOLDS, len(self.trainer.task.positives))
         found: dict[Photo, Detections] = {}
         for fold in (set(ordered[first::count]) for first in range(count)):
             own = photos.with_photos(photo for photo in photos.photos if photo in fold)

@@ -5,13 +5,13 @@ import numpy as np
 from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes
-from dpmjax.detection.hits import Hits
-from dpmjax.detection.model_search import ModelSearch
+from dpmjax.detection.searcher import Searcher
 from dpmjax.evaluation.curves import MIN_OVERLAP
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.positives import search_box
 from dpmjax.scoring.extents import regression_terms
+from dpmjax.search.placements import Placements
 
 _MAX_PHOTOS = 600
 _PLACEMENTS_PER_BOX = 4
@@ -22,22 +22,22 @@ _PRIOR_ROWS = 4  # Pulls the mean move of a view with few examples towards none.
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def regression_rows(search: ModelSearch, data: Dataset, mirror: bool) -> dict[Photo, Rows]:
+def regression_rows(searcher: Searcher, data: Dataset, mirror: bool) -> dict[Photo, Rows]:
     """Finds the best placements on each box. With `mirror`, each photo also counts flipped."""
-    label = search.model.label
+    label = searcher.model.label
     labelled = tuple(photo for photo in data.photos if len(photo.clear_boxes(label)))
     photos = Dataset(labelled).spread(_MAX_PHOTOS).photos
 
     def on_box(image: np.ndarray, box: np.ndarray) -> Rows | None:
-        def rows(_: object, hits: Hits) -> Rows:
+        def rows(_: object, hits: Placements) -> Rows:
             hits = hits[:_PLACEMENTS_PER_BOX]
             boxes = clip_boxes(hits.boxes, image.shape)
-            inputs, units = regression_terms(boxes, hits.filters)
+            inputs, units = regression_terms(boxes, hits.filter_boxes)
             moves: np.ndarray = box - np.asarray(boxes)
             return hits.views, np.asarray(inputs), moves / np.asarray(units)
 
         thick = np.min(box[2:] - box[:2]) >= 2
-        return search_box(search, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
+        return search_box(searcher, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
 
     def in_photo(photo: Photo) -> list[Rows]:
         with naming(photo.path):

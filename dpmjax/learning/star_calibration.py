@@ -2,72 +2,55 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from dpmjax._runtime.compilation import compiled
 from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.packing import packable
-from dpmjax._runtime.threads import OnEachDevice, progress
-from dpmjax.detection.hits import Hits
-from dpmjax.detection.model_search import Piece
+from dpmjax._runtime.threads import progress
 from dpmjax.detection.scan import scan
+from dpmjax.detection.searcher import Searcher
 from dpmjax.detection.settings import settings_for
-from dpmjax.detection.star_search import StarSearch, project_pyramid, rescored
 from dpmjax.errors import InputError
-from dpmjax.features.hog import mirror_cells
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
+from dpmjax.learning.positives import rescored
 from dpmjax.learning.thresholds import stage_thresholds
-from dpmjax.models.star import Stages, Star, StarCascade, StarComponent
-from dpmjax.search.stars.bank import Bank
-from dpmjax.search.stars.records import Placements
+from dpmjax.models.cascades import Stages, StarCascade
+from dpmjax.models.model import Model
+from dpmjax.models.star import StarComponent
+from dpmjax.scoring.filters import project_pyramid
+from dpmjax.search.placements import Placements
 
 # There are 17 tests in a pass, so each must keep nearly everything.
 _MIN_DETECTIONS = 250
 _FEWEST_DETECTIONS = 10
 _PRUNED_SHARE = 0.002
 _TRUSTED_RISE = 0.8
+_project = compiled(project_pyramid)
+packable(Placements)
 
 
-@packable
-class Terms(NamedTuple):
-    """What made up the scores of some detections.
-
-    Attributes:
-        components: [n].
-        gains: [n, 1 + parts] what the root with the bias, and each part less its move, added.
-        costs: [n, parts] the cost of each part's move.
-    """
-
-    components: np.ndarray
-    gains: np.ndarray
-    costs: np.ndarray
-
-
-def learn_star_cascade(model: Star, data: Dataset, finals: np.ndarray) -> StarCascade:
-    """Learns from every detection that `exact` makes, for each of the ascending thresholds."""
-    axes = principal_axes(sample_cells(data))
-    return fit(model, *record(model, data, axes, finals[0]), axes, finals)
-
-
-def fit(model: Star, full: Terms, pca: Terms, axes: np.ndarray, finals: np.ndarray) -> StarCascade:
-    """Orders the parts, and sets each threshold to what nearly all detections reach."""
-    scores, twins = full.gains.sum(axis=1), _twins(model)
+def learn_star_cascade(model: Model, data: Dataset, finals: np.ndarray) -> StarCascade:
+    """Orders the parts, and sets each test to what nearly all above each of the `finals` pass."""
+    axes = principal_axes(sample_cells(data, model.features), model.features.outside)
+    recorded, twins = _record(model, data, axes, finals[0]), _twins(model)
     orders, stages = [], []
     for component, twin in zip(model.components, twins, strict=True):
-        rows = np.flatnonzero(twins[full.components] == twin)
-        rows = rows[np.argsort(-scores[rows], kind="stable")]
-        order = _part_order(full.gains[rows[:_MIN_DETECTIONS], 1:])
-        both = [_stages(each.gains[rows], each.costs[rows], order) for each in (full, pca)]
+        rows = np.flatnonzero(twins[recorded[0].views] == twin)
+        rows = rows[np.argsort(-recorded[0].scores[rows], kind="stable")]
+        full, pca = (each[rows] for each in recorded)
+        order = _part_order(np.diff(full.partial_scores[:_MIN_DETECTIONS]))
+        both = [_stages(model, each, order) for each in (full, pca)]
         lowest = partial(
             stage_thresholds,
-            scores[rows],
+            full.scores,
             finals=finals,
             least=_MIN_DETECTIONS,
             fewest=_FEWEST_DETECTIONS,
@@ -81,48 +64,49 @@ def fit(model: Star, full: Terms, pca: Terms, axes: np.ndarray, finals: np.ndarr
     return StarCascade(finals, np.array(orders, np.int32), axes, *by_component)
 
 
-def record(model: Star, data: Dataset, axes: np.ndarray, lowest: float) -> tuple[Terms, Terms]:
-    """Returns the terms of all that `exact` detects above `lowest`: as they are, and in the PCA."""
-    search = StarSearch(model, settings_for(model, {"method": "exact", "threshold": lowest}))
-    bank, projected = search.bank, OnEachDevice(search.bank.projected(axes))
+def _record(model: Model, data: Dataset, axes: np.ndarray, lowest: float) -> list[Placements]:
+    """Returns all that `exact` detects above `lowest`: as it is, and rescored in the PCA."""
+    settings = settings_for(model, {"method": "exact", "threshold": lowest})
+    flat = [
+        dataclasses.replace(each, root=each.root @ axes, filters=each.filters @ axes)
+        for each in jax.device_get(model.components)
+    ]
+    projected = Model(flat, reach=model.reach, extra_octave=model.extra_octave)
+    searcher, in_subspace = Searcher(model, settings), Searcher(projected, settings)
 
-    def in_photo(photo: Photo) -> list[tuple[Terms, Terms]]:
+    def in_photo(photo: Photo) -> list[Any]:
+        def visit(pyramid: Pyramid, index: int) -> Any:
+            levels, [roots] = pieces[index].plan.levels, pieces[index].roots
+            return searcher.hits(levels, searcher.search(pyramid, roots))
+
+        def compare(
+            index: int, full: Placements, pyramid: Pyramid
+        ) -> tuple[Placements, Placements]:
+            reduced = dataclasses.replace(pyramid, cells=_project(axes, pyramid))
+            return full, rescored(in_subspace, reduced, pieces[index].roots[0][0], full)
+
+        def revisit(found: list[Placements]) -> dict:
+            kept = np.zeros(len(hits := Placements.joined(found)), bool)
+            kept[searcher.finder.survivors(hits, image.shape)[0]] = True
+            by_piece = np.split(kept, np.cumsum(list(map(len, found))))
+            return {n: partial(compare, n, each[by_piece[n]]) for n, each in enumerate(found)}
+
         with naming(photo.path):
             image = photo.read()
-            plans, places = search.lay_out(image.shape)
-
-        def visit(pyramid: Pyramid, index: int) -> Any:
-            return search.visit(Piece(pyramid, {}), places[index])
-
-        def revisit(found: list) -> Callable[[Pyramid, int], Any]:
-            hits = Hits.joined(list(map(search.hits, (plan.levels for plan in plans), found)))
-            kept = np.zeros(len(hits), bool)
-            kept[search.survivors(search.refined_boxes(hits, image.shape), hits.scores)] = True
-            by_piece = np.split(kept, np.cumsum([len(each.placements.scores) for each in found]))
-
-            def compare(pyramid: Pyramid, index: int) -> tuple[Terms, Terms]:
-                full = jax.tree.map(lambda column: column[by_piece[index]], found[index].placements)
-                reduced = dataclasses.replace(pyramid, cells=project_pyramid(axes, pyramid))
-                roots = full.components, full.levels, full.places[:, 0]
-                again = rescored(projected.here(), reduced, places[index], *roots)
-                return _terms(bank, full), _terms(bank, again)
-
-            return compare
-
-        return scan(image, plans, visit, revisit)
+            pieces = searcher.lay_out(image.shape)
+            return scan(image, searcher.features, pieces, visit, revisit)
 
     found = progress(on_all_hosts(in_photo, data.photos), "calibrating", len(data))
-    pairs = [pair for photo in found for pair in photo]
-    if not pairs:
+    if not (pairs := [pair for photo in found for pair in photo]):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")
-    return jax.tree.map(lambda *columns: np.concatenate(columns), *pairs)
+    return list(map(Placements.joined, zip(*pairs, strict=True)))
 
 
-def _twins(model: Star) -> np.ndarray:
+def _twins(model: Model) -> np.ndarray:
     """Numbers the components so that mirrored neighbours, whose statistics agree, share one."""
-    twins = np.arange(len(model.components))
+    twins, mirrors = np.arange(len(model.components)), model.features.mirror_order is not None
     for second, (left, right) in enumerate(itertools.pairwise(model.components), 1):
-        if np.array_equal(mirror_cells(left.filters), right.filters):
+        if mirrors and np.array_equal(model.features.mirrored(left.filters), right.filters):
             twins[second] = twins[second - 1]
     return twins
 
@@ -148,14 +132,11 @@ def _slopes(component: StarComponent, order: np.ndarray) -> Stages:
     return Stages(shares, shares[:-1])
 
 
-def _stages(gains: np.ndarray, costs: np.ndarray, order: np.ndarray) -> Stages:
+def _stages(model: Model, found: Placements, order: np.ndarray) -> Stages:
     """Returns what each detection shows to each test of the cascade, with detections first."""
-    running = gains[:, [0, *order + 1]].cumsum(axis=1)
+    each = [(own.geometry.anchors, own.springs, own.slopes) for own in model.components]
+    anchors, springs, slopes = np.array(each, np.float32)[found.views].swapaxes(0, 1)
+    moves = found.places[:, 1:] - 2 * found.places[:, :1] - anchors
+    costs = np.sum((springs * moves + slopes) * moves, axis=-1)
+    running = np.diff(found.partial_scores, prepend=0)[:, [0, *order + 1]].cumsum(axis=1)
     return Stages(running, running[:, :-1] - costs[:, order])
-
-
-def _terms(bank: Bank, found: Placements[np.ndarray]) -> Terms:
-    moves = found.places[:, 1:] - 2 * found.places[:, :1] - bank.anchors[found.components]
-    spring, slope, _ = (field[found.components] for field in bank.springs)
-    costs = np.sum((spring * moves + slope) * moves, axis=-1, dtype=np.float32)
-    return Terms(found.components, found.gains, costs)

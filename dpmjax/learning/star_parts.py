@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
+from dpmjax.features.base import Features
 from dpmjax.models.hierarchy import Component
 from dpmjax.models.star import PART_SIDE, StarComponent, StarGeometry
 
@@ -16,18 +17,20 @@ _SWEEPS = 3
 Anchor = tuple[int, int]
 
 
-def with_parts(rigid: Component, parts: int, symmetric: bool) -> StarComponent:
+def with_parts(rigid: Component, parts: int, symmetric: bool, features: Features) -> StarComponent:
     """Returns a star whose parts are cut from the enlarged root. Its springs are zero."""
     root = np.asarray(rigid.filters)[0]
     fine = ndimage.zoom(root, (2, 2, 1), order=3, mode="nearest", grid_mode=True)
-    energy = np.sum(np.maximum(fine[..., :-1], 0) ** 2, axis=-1)
+    # A channel that marks the outside says nothing of the object.
+    own = (features.outside == 0) | features.outside.all()
+    energy = np.sum(np.maximum(fine[..., own], 0) ** 2, axis=-1)
     anchors = place_anchors(energy, parts, symmetric)
     filters = np.stack([fine[y : y + PART_SIDE, x : x + PART_SIDE] for y, x in anchors])
     # With no mean, the parts add about nothing to the background's score, and the bias holds.
-    filters[..., :-1] -= filters[..., :-1].mean(axis=(1, 2, 3), keepdims=True)
+    filters[..., own] -= filters[..., own].mean(axis=(1, 2, 3), keepdims=True)
     lengths = np.sqrt(np.sum(filters**2, axis=(1, 2, 3), keepdims=True))
     return dataclasses.replace(
-        StarComponent.zeros(StarGeometry(rigid.geometry.shape, anchors)),
+        StarGeometry(rigid.geometry.shape, anchors).zeros(features.channels),
         root=root,
         filters=filters * (_PART_LENGTH / np.maximum(lengths, 1e-12)),
         biases=np.full(2, rigid.bias),

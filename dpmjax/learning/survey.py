@@ -1,17 +1,14 @@
 """Looks over the photos before the long work, and leaves out those that cannot be used."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import area, clip_boxes
-from dpmjax.detection.detector import Detector
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.labels.assembly import UNREADABLE
-from dpmjax.models.families import Model
 from dpmjax.notes import counted, note
 
 
@@ -59,22 +56,3 @@ def readable(data: Dataset) -> Survey:
     kept = [dataclasses.replace(p, shape=shape) for p, shape in pairs if isinstance(shape, tuple)]
     errors = (each for each in shapes if isinstance(each, InputError))
     return Survey(data.with_photos(kept), [*note(UNREADABLE, errors)])
-
-
-def searchable(model: Model, data: Dataset) -> Survey:
-    """Leaves out the `readable` photos that are too large once the model has enlarged them."""
-    detector = Detector(model, method="exact")
-
-    @functools.cache
-    def fits(shape: tuple[int, int]) -> bool:
-        try:
-            detector.pyramid_plans(shape)
-        except InputError:
-            return False
-        return True
-
-    template = (
-        "# photo[/s] [is/are] too large to search at the smallest size, and not calibrated on"
-    )
-    notes = note(template, (photo.path for photo in data.photos if not fits(photo.shape)))
-    return Survey(data.with_photos(photo for photo in data.photos if fits(photo.shape)), [*notes])

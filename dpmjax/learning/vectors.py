@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpmjax._kernels.arrays import Array, ceil_div
 from dpmjax._runtime.compilation import compiled
 from dpmjax._runtime.packing import packable
-from dpmjax.chunks import Array, ceil_div
-from dpmjax.detection.hits import Hits
+from dpmjax.errors import InputError
+from dpmjax.features.base import Features
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.learning.solver import WIDTH_MULTIPLE
-from dpmjax.models.families import AnyGeometry, Model
-from dpmjax.models.hierarchy import Component, Geometry, Hierarchy
-from dpmjax.models.star import MIN_SPRING, Star, StarComponent, StarGeometry
+from dpmjax.models.hierarchy import Component, Geometry
+from dpmjax.models.model import AnyGeometry, Model
+from dpmjax.models.star import MIN_SPRING, StarComponent, StarGeometry
 from dpmjax.scoring.placement import placement_features
+from dpmjax.search.placements import Placements
 
 # A larger feature gives its weight a weaker regulariser. The bias should hardly have one.
 BIAS_FEATURE = 10.0
@@ -42,14 +44,15 @@ class Layout(abc.ABC):
     Attributes:
         geometries: The structure of each component.
         mirror: As in `TrainConfig`.
-        coarse_emphasis: The factor on HOG features for each depth above the finest.
+        features: What the filters look at.
+        coarse_emphasis: The factor on the cells for each depth above the finest.
     """
 
     geometries: tuple[Any, ...]
     mirror: str
+    features: Features
     coarse_emphasis: float = 1.0
 
-    COMPONENT: ClassVar[Any]
     ARRAYS: ClassVar[tuple[str, ...]]
 
     @abc.abstractmethod
@@ -65,7 +68,7 @@ class Layout(abc.ABC):
         """Overwrites the ones in a component with the factors on its features."""
 
     def _mirrored(self, component: Any) -> Any:
-        return component.mirrored()
+        return component.mirrored(self.features)
 
     def _view_geometry(self, component: int, mirrored: bool) -> AnyGeometry:
         return self.geometries[component]
@@ -78,13 +81,17 @@ class Layout(abc.ABC):
     @functools.cached_property
     def width(self) -> int:
         """The length of every vector."""
-        sizes = (len(_flatten(self.ARRAYS, self.COMPONENT.zeros(each))) for each in self.geometries)
+        zeros = (each.zeros(self.features.channels) for each in self.geometries)
         multiple = WIDTH_MULTIPLE * 16
-        return ceil_div(max(sizes), multiple) * multiple
+        return (
+            ceil_div(max(len(_flatten(self.ARRAYS, each)) for each in zeros), multiple) * multiple
+        )
 
     def components(self, weights: np.ndarray) -> tuple[Any, ...]:
         """Returns the components of the solver's weights [components, width]."""
-        return tuple(map(self._unflatten, self.geometries, weights * self._scales))
+        if np.shape(weights) != (shape := self._scales.shape):
+            raise InputError(f"expected weights of shape {shape}, not {np.shape(weights)}")
+        return tuple(map(self._unflatten, self.geometries, np.asarray(weights) * self._scales))
 
     def weights(self, components: list[Any]) -> np.ndarray:
         """Is the inverse of `components`."""
@@ -98,15 +105,15 @@ class Layout(abc.ABC):
         vectors[..., negated] *= -1
         return vectors
 
-    def examples(self, pyramid: Pyramid, hits: Hits) -> list[Example]:
+    def examples(self, pyramid: Pyramid, hits: Placements) -> list[Example]:
         """Extracts the example of each placement, in order."""
         vectors = np.zeros((len(hits), self.width), np.float16)
         for view in np.unique(hits.views).tolist():
             rows = hits.views == view
-            vectors[rows] = self.features(pyramid, view, hits.levels[rows], hits.places[rows])
+            vectors[rows] = self.vectors(pyramid, view, hits.levels[rows], hits.places[rows])
         return list(map(Example, (hits.views // self.flips).tolist(), vectors))
 
-    def features(self, pyramid: Pyramid, view: int, levels: Array, places: Array) -> np.ndarray:
+    def vectors(self, pyramid: Pyramid, view: int, levels: Array, places: Array) -> np.ndarray:
         """Returns [n, width] for one view's root levels [n] and places [n, filters, 2]."""
         component, mirrored = divmod(view, self.flips)
         geometry = self._view_geometry(component, bool(mirrored))
@@ -117,6 +124,8 @@ class Layout(abc.ABC):
             wanted = np.asarray(flat)[: len(levels) - first]
             vectors[first : first + _BATCH, : wanted.shape[1]] = wanted
         vectors *= self._scales[component]
+        if not abs(vectors).max(initial=0) <= np.finfo(np.float16).max:
+            raise InputError(f"{self.features.name} features must be finite, and are best under 1")
         if self.mirror == "symmetric":
             return (vectors + self.mirrored(component, vectors)) / 2
         return self.mirrored(component, vectors) if mirrored else vectors
@@ -142,7 +151,7 @@ class Layout(abc.ABC):
 
     def _unflatten(self, geometry: AnyGeometry, vector: np.ndarray) -> Any:
         """Returns a component whose arrays share the vector's memory."""
-        zeros = self.COMPONENT.zeros(geometry)
+        zeros = geometry.zeros(self.features.channels)
         likes = {name: getattr(zeros, name) for name in self.ARRAYS}
         pieces = np.split(vector, np.cumsum([like.size for like in likes.values()]))
         pairs = zip(likes.items(), pieces, strict=False)
@@ -153,24 +162,23 @@ class HierarchyLayout(Layout):
     """See `Layout`."""
 
     geometries: tuple[Geometry, ...]
-    COMPONENT = Component
     ARRAYS = ("springs", "laterals", "bias", "filters")
 
     def floor(self, spring: float) -> np.ndarray:
         """See `Layout`."""
         geometry = self.geometries[0]
         lateral = spring if geometry.links == "lateral" else 0
-        bounds = np.repeat([spring, lateral], 2 * (geometry.parts - 1)) / SPRING_FEATURE
+        bounds = np.repeat([spring, lateral], 2 * (geometry.filter_count - 1)) / SPRING_FEATURE
         return np.tile(bounds.astype(np.float32), (len(self.geometries), 1))
 
-    def model(self, weights: np.ndarray, **defaults: Any) -> Hierarchy:
+    def model(self, weights: np.ndarray, **defaults: Any) -> Model:
         """See `Layout`."""
-        return Hierarchy(self.components(weights), mirror=self.flips == 2, **defaults)
+        return Model(self.components(weights), self.features, mirror=self.flips == 2, **defaults)
 
     def _set_scales(self, arrays: Component) -> None:
         arrays.springs[...] = arrays.laterals[...] = SPRING_FEATURE
         arrays.bias[...] = BIAS_FEATURE
-        coarseness = arrays.geometry.depth - 1 - arrays.geometry.part_depths
+        coarseness = arrays.geometry.depth - 1 - arrays.geometry.filter_depths
         arrays.filters[...] = self.coarse_emphasis ** coarseness[:, None, None, None]
 
 
@@ -178,7 +186,6 @@ class StarLayout(Layout):
     """See `Layout`. Each part of a symmetric star has a twin at its anchor's mirror image."""
 
     geometries: tuple[StarGeometry, ...]
-    COMPONENT = StarComponent
     ARRAYS = ("springs", "slopes", "biases", "filters", "root")
 
     def floor(self, spring: float) -> np.ndarray:
@@ -186,10 +193,12 @@ class StarLayout(Layout):
         shape = len(self.geometries), 2 * len(self.geometries[0].anchors)
         return np.full(shape, max(spring, 2 * MIN_SPRING) / SPRING_FEATURE, np.float32)
 
-    def model(self, weights: np.ndarray, **defaults: Any) -> Star:
+    def model(self, weights: np.ndarray, **defaults: Any) -> Model:
         """See `Layout`."""
-        pairs = ((each, each.mirrored())[: self.flips] for each in self.components(weights))
-        return Star(tuple(view for pair in pairs for view in pair), covered=_COVERED, **defaults)
+        stars = self.components(weights)
+        if self.flips == 2:
+            stars = tuple(view for each in stars for view in (each, each.mirrored(self.features)))
+        return Model(stars, self.features, covered=_COVERED, **defaults)
 
     def _set_scales(self, arrays: StarComponent) -> None:
         arrays.springs[...] = arrays.slopes[...] = SPRING_FEATURE
@@ -197,7 +206,7 @@ class StarLayout(Layout):
         arrays.root[...] = self.coarse_emphasis
 
     def _mirrored(self, component: StarComponent) -> StarComponent:
-        mirrored = component.mirrored()
+        mirrored = component.mirrored(self.features)
         if self.mirror != "symmetric":
             return mirrored
         twins = list(map(mirrored.geometry.anchors.index, component.geometry.anchors))

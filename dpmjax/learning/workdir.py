@@ -1,7 +1,6 @@
 """A training run's folder: its settings, its progress and its model."""
 
 import contextlib
-import dataclasses
 import json
 import secrets
 from collections.abc import Iterator
@@ -12,16 +11,16 @@ import filelock
 
 from dpmjax._runtime.hosts import gathered, require_same
 from dpmjax.errors import InputError
+from dpmjax.features.kinds import as_features
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import load_model, model_digest, save_model
-from dpmjax.learning.checkpoint import load_checkpoint, save_checkpoint
+from dpmjax.learning import checkpoint
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.ensemble import member_configs, train_pool
 from dpmjax.learning.holdout import Validation, validation_for
 from dpmjax.learning.pipeline import Outcome, Run
-from dpmjax.learning.run_settings import differences, settings_of
-from dpmjax.models.families import Model
+from dpmjax.models.model import Model
 from dpmjax.notes import say
 from dpmjax.plots.model import draw_model
 from dpmjax.plots.saving import save_figure
@@ -36,6 +35,8 @@ _METRICS_FILE = "metrics.json"
 _CURVES_FILE = "curves.png"
 _PICTURE_FILE = "model.png"
 _LOCK_FILE = ".lock"
+_RECORDS = _SETTINGS_FILE, _ROUNDS_FILE, _METRICS_FILE, _CURVES_FILE, _PICTURE_FILE
+_UNTIL_THE_END = _CHECKPOINT_FILE, _LAST_ROUND_FILE
 
 
 def train_in(
@@ -60,17 +61,18 @@ def train_in(
         if earlier is not None and not earlier.get("validation"):
             validation = Validation()
         validation = validation or validation_for(data, label)
-        settings = settings_of(data, label, config, validation.data)
+        settings = checkpoint.settings_of(data, label, config, validation.data)
         require_same("settings, photos or labels", lambda: settings)
-        changed = [] if earlier is None else differences(earlier, settings)
-        finished = load_model(folder / MODEL_FILE) if (folder / MODEL_FILE).exists() else None
+        changed = [] if earlier is None else checkpoint.differences(earlier, settings)
+        path = folder / MODEL_FILE
         # Before pixels were recorded, readers mended no labels. The data may well be the same.
         mended = changed == ["data"] and "pixels" not in (earlier or {}) and bool(data.notes)
-        if changed and (finished or not mended):
+        if changed and (path.exists() or not mended):
             raise InputError(
                 f"{folder}: it holds a run with different {', '.join(changed[:4])}; "
                 "choose another work folder, or delete this one"
             )
+        finished = load_model(path, as_features(config.features)) if path.exists() else None
         require_same("work folders", lambda: finished and model_digest(finished))
         if finished:
             say(f"{folder} already holds the model for these settings", *_summary(folder))
@@ -87,27 +89,25 @@ def train_in(
         model = train_pool(data, config, train_member)
         if writes:
             save_figure(draw_model(model), folder / _PICTURE_FILE)
-            save_model(model, folder / MODEL_FILE)
+            save_model(model, path)
         return model
 
 
 def _train_one(
     folder: Path, run: Run, settings: dict[str, Any], *, writes: bool, same_boxes: bool
 ) -> Model:
-    trainer, checkpoint = run.trainer, folder / _CHECKPOINT_FILE
-    if checkpoint.exists():
-        with naming(checkpoint):
-            trainer.restore(load_checkpoint(checkpoint), examples=same_boxes)
-        afresh = (
-            "" if same_boxes else "; the labels are now read otherwise, so only weights are kept"
-        )
-        run.say(f"resuming after round {len(trainer.history) - 1}{afresh}")
+    trainer, path = run.trainer, folder / _CHECKPOINT_FILE
+    if path.exists():
+        with naming(path):
+            trainer.restore(checkpoint.load_checkpoint(path), examples=same_boxes)
+        afresh = "; the labels are now read otherwise, so only weights are kept"
+        run.say(f"resuming after round {len(trainer.history) - 1}{'' if same_boxes else afresh}")
     require_same("checkpoints", lambda: trainer.weights.tobytes())
     for result in run.rounds():
         if writes:
             if same_boxes:
                 _write_json(folder / _SETTINGS_FILE, settings)
-            save_checkpoint(trainer.state(), checkpoint)
+            checkpoint.save_checkpoint(trainer.state(), path)
             if not same_boxes:  # Only now does the checkpoint go with these settings.
                 _write_json(folder / _SETTINGS_FILE, settings)
             _write_json(folder / _ROUNDS_FILE, trainer.history)
@@ -118,7 +118,7 @@ def _train_one(
         _write_records(folder, run, outcome)
         # The model comes last, since it marks the run as finished.
         save_model(outcome.model, folder / MODEL_FILE)
-        for name in (_CHECKPOINT_FILE, _LAST_ROUND_FILE):
+        for name in _UNTIL_THE_END:
             (folder / name).unlink(missing_ok=True)
     return outcome.model
 
@@ -165,10 +165,10 @@ def _write_records(folder: Path, run: Run, outcome: Outcome) -> None:
         "measured_on": measured_on,
         "threshold": model.threshold,
         "method": model.method,
-        "boxes": run.trainer.usable,
+        "boxes": run.trainer.task.boxes,
         "notes": run.notes,
         "summary": summary,
-        "chosen": dataclasses.asdict(run.trainer.config),
+        "chosen": checkpoint.described(run.trainer.task.config),
         "curve": curve and {name: values.tolist() for name, values in vars(curve).items()},
     }
     _write_json(folder / _ROUNDS_FILE, history)
@@ -190,16 +190,7 @@ def _earlier_settings(folder: Path) -> dict[str, Any] | None:
             earlier = json.loads(path.read_bytes())
         if isinstance(earlier, dict) and {"label", "data"} <= earlier.keys():
             return earlier
-    for name in (
-        _SETTINGS_FILE,
-        MODEL_FILE,
-        _ROUNDS_FILE,
-        _LAST_ROUND_FILE,
-        _CHECKPOINT_FILE,
-        _METRICS_FILE,
-        _CURVES_FILE,
-        _PICTURE_FILE,
-    ):
+    for name in (*_RECORDS, MODEL_FILE, *_UNTIL_THE_END):
         if (folder / name).exists():
             raise InputError(f"{folder}: it already holds {name}; choose another work folder")
     return None
