@@ -49,7 +49,7 @@ def hog_of_ribbon(ribbon: Ribbon) -> jax.Array:
     start = ribbon.corner - size // 2
     # Columns past the last whole vector would go one by one, with a branch for every vote.
     columns = -(-(STRIP_COLUMNS + HALO) * size // 8) * 8
-    votes = _gradient_votes(settled(ribbon.read(start - 1, size + 2, columns + 2)))
+    votes = _gradient_votes(ribbon.read(start - 1, size + 2, columns + 2))
     votes = lax.optimization_barrier(votes).reshape(-1)
 
     # Slots past the last pixel that has a gradient repeat its vote.
@@ -166,5 +166,5 @@ def _normalise(histograms: jax.Array) -> jax.Array:
         _TEXTURE_WEIGHT * texture,
         jnp.zeros_like(signed[:, :1]),
     ]
-    features = settled(jnp.concatenate(settled(groups), axis=1))
+    features = settled(jnp.concatenate(groups, axis=1))
     return features.transpose(0, 2, 1)

@@ -150,8 +150,7 @@ def _fill_bricks(
     targets = run_starts(offset + x[:, 0], row_stride(shape[:, 1]), y)
     inside = exists[:, None] & (y < shape[:, :1])
     targets = jnp.where(inside[..., None], targets // BRICK[1], len(segments))
-    pixels, targets = settled((pixels, targets))
-    return segments.at[targets].set(pixels, mode="drop", unique_indices=True)
+    return segments.at[settled(targets)].set(pixels, mode="drop", unique_indices=True)
 
 
 def _columns(band: jax.Array, first: jax.Array) -> list[jax.Array]:

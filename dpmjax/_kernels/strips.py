@@ -17,7 +17,7 @@ from dpmjax._kernels.resample import row_stride, run_starts
 from dpmjax._kernels.tiles import Storage, Tiling
 
 STRIP_COLUMNS = 30  # With a neighbour on each side, 32 histograms: whole vector registers.
-_ROWS_PER_CHUNK = 24
+_ROWS_PER_CHUNK = 32
 
 
 class Ribbon(NamedTuple):

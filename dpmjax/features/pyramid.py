@@ -15,6 +15,8 @@ from dpmjax._kernels.loops import put, scratch
 from dpmjax._kernels.resample import image_in, pack_photo, resample
 from dpmjax._kernels.strips import STRIP_COLUMNS, Ribbon, fill_strips
 from dpmjax._kernels.tiles import Storage
+from dpmjax._runtime import recycling
+from dpmjax._runtime.compilation import compiled
 from dpmjax._runtime.devices import dense
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
@@ -102,7 +104,10 @@ def feature_pyramid(
     room = math.prod(shape)
     if not (plan.wholes or dense()):  # Spare room costs a CPU nothing, and spares it compiling.
         plan = plan.in_bucket(room := plan.smallest_bucket())
-    built = jax.jit(build_pyramid)(features, pack_photo(image, room), plan)
+    # Recycled memory is on this thread's device, and an image of JAX's may be on any.
+    build = _compiled_build if namespace(image) is np else jax.jit(build_pyramid)
+    built = build(features, pack_photo(image, room), plan)
+    recycling.trim()
     return dataclasses.replace(built, levels=plan.levels)
 
 
@@ -164,6 +169,9 @@ def build_pyramid(features: Features, photo: Array, plan: Plan) -> Pyramid:
         levels = Ribbon(pixels, offsets, shapes, jnp.zeros_like(shapes), cell_size)
         cells = fill_strips(cells, storage, strips, levels, features.halo, features.of_ribbon)
     return Pyramid(cells.reshape(-1, channels), plan.levels, features)
+
+
+_compiled_build = compiled(build_pyramid)
 
 
 def _whole_level(features: Features, image: jax.Array, cell_size: int) -> jax.Array:
