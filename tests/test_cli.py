@@ -42,9 +42,9 @@ def test_a_second_process_compiles_nothing_but_what_was_cut_off(tmp_path):
         kept.append(set((tmp_path / "cache/dpmjax").iterdir()))
     assert kept[0] and kept[1] == kept[0]
     compiled = [path.name.split("-")[0] for path in kept[0] if path.name.startswith("jit_")]
-    assert compiled.count("jit_fill_buffers") == 1 and len(compiled) == len(set(compiled))
+    assert compiled.count("jit_cells_of") == 1 and len(compiled) == len(set(compiled))
 
-    entry = next(path for path in kept[0] if path.name.startswith("jit_suppress"))
+    entry = next(path for path in kept[0] if path.name.startswith("jit__choose"))
     size = entry.stat().st_size
     os.truncate(entry, size // 2)
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)

@@ -34,14 +34,11 @@ _GO_ON = "the same command goes on from there"
 
 def main(command: Command) -> None:
     """Runs the command. A file that cannot be read is named, and the others still count."""
-    command.flag(
-        flags.DEFINE_list, "model", ["person"], f"{shared_flags.MODEL_HELP} Commas join several."
-    )
     command.flag(flags.DEFINE_string, "output", None, "A .json file to write instead of printing.")
     command.flag(
         flags.DEFINE_string, "draw", None, "A folder for copies with the detections drawn."
     )
-    shared_flags.declare_options(command, "the model's working point")
+    shared_flags.declare_options(command, ["person"], "the model's working point")
     shared_flags.declare_hosts(command)
     paths = command.parse(required=["model"], positional="an image file or a folder", many=True)
     given = command.flags

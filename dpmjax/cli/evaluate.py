@@ -28,9 +28,6 @@ from dpmjax.notes import say
 def main(command: Command) -> None:
     """Runs the command."""
     shared_flags.declare_data(command, TESTING_SPLITS)
-    command.flag(
-        flags.DEFINE_list, "model", None, f"{shared_flags.MODEL_HELP} Commas join several."
-    )
     about = "The data's name for the class, if it differs. Of several classes, the one to score."
     command.flag(flags.DEFINE_string, "label", None, about)
     command.flag(flags.DEFINE_string, "output", None, "A JSON file for the figures and the curves.")
@@ -43,7 +40,7 @@ def main(command: Command) -> None:
     command.flag(
         flags.DEFINE_string, "coco_results", None, "The same as one JSON file in COCO's format."
     )
-    shared_flags.declare_options(command, f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
+    shared_flags.declare_options(command, [], f"{WHOLE_CURVE_THRESHOLD}, for the whole curve")
     shared_flags.declare_hosts(command)
     command.parse(required=["data", "model"])
     given, outputs = command.flags, command.outputs

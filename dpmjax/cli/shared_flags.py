@@ -18,9 +18,10 @@ from dpmjax.search.methods import METHOD_NAMES
 MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat file."
 
 
-def declare_options(command: Command, threshold_default: str) -> None:
-    """Declares the options of detection."""
+def declare_options(command: Command, models: list[str], threshold_default: str) -> None:
+    """Declares the models and the options of detection."""
     flag = command.flag
+    flag(flags.DEFINE_list, "model", models, f"{MODEL_HELP} Commas join several.")
     flag(flags.DEFINE_enum, "method", None, METHOD_NAMES, "The search. Default: the model's.")
     flag(
         flags.DEFINE_float, "threshold", None, f"The score to exceed. Default: {threshold_default}."

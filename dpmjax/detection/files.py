@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _FEW_PHOTOS = 256
 
 @packable
 class Outcome(NamedTuple):
-    """Each model's detections in a photo, unless it could not be searched, and what went wrong."""
+    """Each class's detections in a photo, unless it could not be searched, and what went wrong."""
 
     found: list[Detections] | None
     error: InputError | None = None
@@ -35,12 +35,6 @@ class Journal:
 
     earlier: dict[str, list[Detections]] = dataclasses.field(default_factory=dict)
     new: dict[str, list[Detections]] = dataclasses.field(default_factory=dict)
-
-
-class _Read(NamedTuple):
-    photo: Photo
-    image: np.ndarray
-    key: str
 
 
 def detect_in_files(
@@ -59,39 +53,35 @@ def detect_in_files(
     """
     require_same("models and options", detector.identity)
     require_same("photos", lambda: list(map(fingerprint, photos)))
-    known = journal.earlier if journal else {}
 
-    def read(photo: Photo) -> _Read | InputError:
+    def read(photo: Photo) -> np.ndarray | InputError:
         try:
             with naming(photo.path):
-                image = detector.check_size(photo.read())
+                return detector.check_size(photo.read())
         except InputError as error:
             return error
-        return _Read(photo, image, fingerprint(photo) if journal else "")
-
-    def outcome(pair: tuple[_Read | InputError, Any]) -> Outcome:
-        each, found = pair
-        if isinstance(each, InputError):
-            return Outcome(None, each)
-        if journal and each.key:
-            journal.new[each.key] = found
-        try:
-            if use:
-                use(each.photo, each.image, found)
-        except InputError as error:
-            return Outcome(found, error)
-        return Outcome(found)
 
     def in_batch(batch: list[Photo]) -> list[Outcome]:
-        # Each thread takes a batch. A lone batch spreads its photos over the threads instead.
-        loaded = list(in_parallel(read, batch))
-        usable = {n: each for n, each in enumerate(loaded) if isinstance(each, _Read)}
-        found = {n: known[each.key] for n, each in usable.items() if each.key in known}
-        waiting = {n: each.image for n, each in usable.items() if n not in found}
-        found |= zip(waiting, detector.many(list(waiting.values())), strict=True)
-        return list(in_parallel(outcome, [(each, found.get(n)) for n, each in enumerate(loaded)]))
+        # Each thread decodes a batch. A lone batch spreads its photos over the threads instead.
+        loaded = list(enumerate(in_parallel(read, batch)))
+        outcomes = {n: Outcome(None, each) for n, each in loaded if isinstance(each, InputError)}
+        images = {n: each for n, each in loaded if isinstance(each, np.ndarray)}
+        keys = {number: fingerprint(batch[number]) if journal else "" for number in images}
+        found = {n: journal.earlier[k] for n, k in keys.items() if journal and k in journal.earlier}
+        waiting = [number for number in images if number not in found]
+        found |= zip(waiting, detector.many([images[number] for number in waiting]), strict=True)
+        for number, image in images.items():
+            if journal and keys[number]:
+                journal.new[keys[number]] = found[number]
+            outcomes[number] = Outcome(found[number])
+            try:
+                if use:
+                    use(batch[number], image, found[number])
+            except InputError as error:
+                outcomes[number] = Outcome(found[number], error)
+        return [outcomes[number] for number in range(len(batch))]
 
     # Cutting reads the files' headers, which for many files should overlap with the search.
     batches = in_batches(photos) if len(photos) > _FEW_PHOTOS else list(in_batches(photos))
-    with contextlib.closing(on_all_hosts(in_batch, batches, len)) as outcomes:
-        yield from progress(itertools.chain.from_iterable(outcomes), "detecting", len(photos))
+    with contextlib.closing(on_all_hosts(in_batch, batches, len)) as results:
+        yield from progress(itertools.chain.from_iterable(results), "detecting", len(photos))

@@ -40,7 +40,7 @@ def dense_work(model: Model, data: Dataset) -> float:
 
     def cells(photo: Photo) -> int:
         pieces, total = searcher.lay_out(photo.shape or photo.read().shape), 0
-        for view, geometry in enumerate(searcher.target.geometries):
+        for view, geometry in enumerate(each.geometry for each in model.views):
             extents = [each.roots[0][view].opened().extent for each in pieces]
             sides = np.array([side for each in extents for side in each if side.all()], int)
             for depth in range(geometry.depth if len(sides) else 0):

@@ -1,7 +1,6 @@
-"""What the experiments share: flags, trained variants that are kept for reuse, and output."""
+"""What the experiments on hierarchies share: flags, and trained variants kept for reuse."""
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,11 +11,9 @@ from absl import flags
 
 from dpmjax.cli.command import Command, run
 from dpmjax.cli.config_flag import declare_config
-from dpmjax.cli.shared_flags import declare_kernels
 from dpmjax.errors import InputError
-from dpmjax.experiments.results import Results, told
+from dpmjax.experiments.results import Experiment
 from dpmjax.io.dataset import Dataset, class_name
-from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.workdir import train_in, training_seconds
@@ -36,28 +33,12 @@ _QUICK_CONFIG: dict[str, Any] = {
 }
 
 
-class Study:
-    """One run of one experiment.
-
-    Attributes:
-        given: The parsed flags.
-        labels: The classes to study.
-        test: The photos to measure on.
-        write: Writes the results.
-    """
+class Study(Experiment):
+    """An experiment on hierarchies. Its `labels` are the classes to study."""
 
     def __init__(self, command: Command, name: str) -> None:
         flag = command.flag
-        flag(flags.DEFINE_string, "data", None, "The data set, such as INRIA or a VOC devkit.")
-        flag(flags.DEFINE_string, "train_split", None, "Default: train, or else trainval.")
-        flag(flags.DEFINE_string, "test_split", None, "Default: test, or else val.")
         flag(flags.DEFINE_list, "label", [], "The classes. Default: the models', or else all.")
-        flag(
-            flags.DEFINE_string,
-            "workdir",
-            None,
-            "The folder for results. Experiments that share it share the models that they train.",
-        )
         flag(
             flags.DEFINE_list,
             "model",
@@ -71,10 +52,9 @@ class Study:
             "Use a few photos and a tiny model, to see that it runs.",
         )
         declare_config(command, TrainConfig())
-        declare_kernels(command)
-        command.parse(required=["data", "workdir"])
-        self.given = given = command.flags
-        self._folder = command.outputs.folder(given.workdir) / ("quick" if given.quick else "")
+        super().__init__(command)
+        given = self.given
+        self._folder /= "quick" if given.quick else ""
         if given.config.family != "hierarchy":
             raise InputError("this experiment needs a hierarchy, so config.family must be that")
         # The paper has no box regression.
@@ -85,30 +65,23 @@ class Study:
             class_name(each.label): dataclasses.replace(each, regression=None, voting=0.0)
             for each in load_family(given.model, "hierarchy")
         }
-        test = told(load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS))
-        named = [label for label in test.labels if label] or ["object"]
+        named = [label for label in self.test.labels if label] or ["object"]
         self.labels = list(map(class_name, given.label or self._models or named))
-        self.test = self._sampled(test)
-        self.write = Results(self._folder / name, self.test).write
+        self.test = self._sampled(self.test)
+        self._claim(name)
 
     def model(self, label: str, **changes: Any) -> Model:
         """Returns the model of a class with some changes to the config, training it if need be."""
         folder, config = self._variant(label, changes)
         if config == self._config and label in self._models:
             return self._models[label]
-        return train_in(folder, self._training, label, config)
-
-    @functools.cached_property
-    def _training(self) -> Dataset:
-        data = load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS)
-        return self._sampled(told(data))
+        return train_in(folder, self._sampled(self._training), label, config)
 
     def training_seconds(self, label: str, **changes: Any) -> float | None:
         """Returns how long that model took to train, or None if it was given."""
         folder, config = self._variant(label, changes)
-        return (
-            None if config == self._config and label in self._models else training_seconds(folder)
-        )
+        given = config == self._config and label in self._models
+        return None if given else training_seconds(folder)
 
     def _variant(self, label: str, changes: dict[str, Any]) -> tuple[Path, TrainConfig]:
         real = [f"{k}={v}" for k, v in sorted(changes.items()) if getattr(self._config, k) != v]
@@ -130,11 +103,8 @@ class Study:
 def load_family(sources: Sequence[str], family: str) -> list[Model]:
     """Loads a model of each class in some files, all of which must be of one family."""
     models = [(source, each) for source in sources for each in load_model(source).split()]
-    words = {"hierarchy": "hierarchy", "star": "star model"}
-    for source, each in models:
-        if each.family != family:
-            found, wanted = words[each.family], words[family]
-            raise InputError(f"{source}: it is a {found}, and this experiment needs a {wanted}")
+    for source in (source for source, each in models if each.family != family):
+        raise InputError(f"{source}: this experiment needs a {family} model, and it is not one")
     return [each for _, each in models]
 
 

@@ -6,58 +6,41 @@ from pathlib import Path
 from absl import flags
 
 from dpmjax.cli.command import Command
-from dpmjax.cli.shared_flags import declare_kernels
 from dpmjax.errors import InputError
-from dpmjax.experiments.results import Results, told
+from dpmjax.experiments.results import Experiment
 from dpmjax.experiments.study import load_family
 from dpmjax.io.dataset import Dataset
-from dpmjax.io.layouts import TESTING_SPLITS, TRAINING_SPLITS, load_dataset
 from dpmjax.io.model_file import load_model, model_digest, save_model
 from dpmjax.learning.calibration import with_cascade
 from dpmjax.models.model import Model
 
 
-class BoundsStudy:
-    """One run of one experiment.
-
-    Attributes:
-        given: The parsed flags.
-        models: The star models, as given.
-        test: The photos to measure on.
-        write: Writes the results.
-    """
+class BoundsStudy(Experiment):
+    """An experiment on star models. Its `models` are those given, one for each class."""
 
     def __init__(self, command: Command, name: str) -> None:
         flag = command.flag
-        flag(flags.DEFINE_string, "data", None, "The data set, such as a VOC devkit.")
         flag(
             flags.DEFINE_list,
             "model",
             None,
             "Star models, or folders of them. Commas join several.",
         )
-        flag(flags.DEFINE_string, "workdir", None, "The folder for results and calibrated models.")
-        flag(flags.DEFINE_string, "train_split", None, "Default: train, or else trainval.")
-        flag(flags.DEFINE_string, "test_split", None, "Default: test, or else val.")
         flag(flags.DEFINE_integer, "photos", 1000, "At most this many test photos.", 1)
         flag(
             flags.DEFINE_integer, "calibration_photos", 300, "At most this many to calibrate on.", 1
         )
-        declare_kernels(command)
-        command.parse(required=["data", "model", "workdir"])
-        self.given = given = command.flags
-        self._folder = command.outputs.folder(given.workdir)
-        self.models = [model for source in given.model for model in models_at(source)]
-        test = told(load_dataset(given.data, given.test_split, prefer=TESTING_SPLITS))
-        self.test = test.spread(given.photos)
-        self.write = Results(self._folder / name, self.test).write
+        super().__init__(command, required=["model"])
+        self.models = [model for source in self.given.model for model in models_at(source)]
+        self.test = self.test.spread(self.given.photos)
+        self._claim(name)
 
     def calibrated(self, model: Model) -> Model:
         """Returns a model with thresholds for its cascades, learning them once if it has none."""
         if model.cascade:
             return model
-        data = told(load_dataset(self.given.data, self.given.train_split, prefer=TRAINING_SPLITS))
-        return calibrated_once(model, data.spread(self.given.calibration_photos), self._folder)
+        data = self._training.spread(self.given.calibration_photos)
+        return calibrated_once(model, data, self._folder)
 
 
 def calibrated_once(model: Model, data: Dataset, workdir: Path) -> Model:
