@@ -77,7 +77,7 @@ def detect_many(
 def in_batches[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
     """Cuts arrays, paths or `Photo`s into the lists that suit `Detector.many`."""
     devices = len(local_devices()) if dense() else 0
-    batch, pixels = [], 0
+    batch, pixels = [], 0.0
     for item in items:
         batch.append(item)
         pixels += devices and _pixels(getattr(item, "path", item))

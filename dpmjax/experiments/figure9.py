@@ -7,8 +7,6 @@ Example: python -m dpmjax.experiments.figure9 --data=VOC2007 --model=car-cf,hors
              --workdir=runs/voc2007
 """
 
-import dataclasses
-
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -51,9 +49,7 @@ def main(command: Command) -> None:
 def _pruning(model: Model, final: float, extra: float) -> Model:
     settings_for(model, {"method": "cf-cascade"})  # Refuses an uncalibrated model.
     finals = np.array([WHOLE_CURVE_THRESHOLD], np.float32)
-    return dataclasses.replace(
-        model, cascade=Cascade(finals, model.cascade.at(final)[None] + extra)
-    )
+    return model.replace(cascade=Cascade(finals, model.cascade.at(final)[None] + extra))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Study(Experiment):
             given.config, box_regression=False, **(_QUICK_CONFIG if given.quick else {})
         )
         self._models = {
-            class_name(each.label): dataclasses.replace(each, regression=None, voting=0.0)
+            class_name(each.label): each.replace(regression=None, voting=0.0)
             for each in load_family(given.model, "hierarchy")
         }
         named = [label for label in self.test.labels if label] or ["object"]

@@ -7,7 +7,6 @@ Example: python -m dpmjax.experiments.tables2to4 --data=VOC2007 --config=configs
              --label=car,horse --train_with=cf,exact --workdir=runs/voc2007
 """
 
-import dataclasses
 import itertools
 from typing import Any
 
@@ -44,7 +43,7 @@ def main(command: Command) -> None:
             "pyramid_ms": measure.milliseconds(Detector(model).build_pyramids, study.test),
         }
         # The first four run together, to share the pyramid.
-        *usual, few = (dataclasses.replace(model, method=each) for each in _METHODS.values())
+        *usual, few = (model.replace(method=each) for each in _METHODS.values())
         results = measure.accuracy_and_cost(usual, study.test, threshold=study.given.threshold)
         results += measure.accuracy_and_cost(
             [few], study.test, threshold=study.given.threshold, top_k=10
