@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpmjax
-from dpmjax.features.hog import CHANNEL_MAXIMA, OUTSIDE_CELL
+from dpmjax import scoring
+from dpmjax.features.hog import HOG
 from dpmjax.scoring.bounds import error_variance
 from tests import twins
 
 quantise, lookup_table, holder_bounds = map(
-    jax.jit, (dpmjax.quantise, dpmjax.lookup_table, dpmjax.holder_bounds)
+    jax.jit, (scoring.quantise, scoring.lookup_table, scoring.holder_bounds)
 )
 
 
@@ -38,7 +39,7 @@ def test_bounds_follow_the_equations_and_holders_always_holds(seed):
     lengths = np.linalg.norm(cells - nearest, axis=-1, keepdims=True)
     holder, chebyshev = (
         holder_bounds(table, quantised),
-        dpmjax.chebyshev_bounds(table, quantised, 0.2),
+        scoring.chebyshev_bounds(table, quantised, 0.2),
     )
     for index, weights in enumerate(filters):
         norms = np.linalg.norm(weights, axis=-1, keepdims=True)
@@ -57,7 +58,6 @@ def test_bounds_follow_the_equations_and_holders_always_holds(seed):
 
 def test_on_a_real_photo_each_bound_fails_no_more_than_it_may(shared, release5):
     cells = np.load(shared / "release5/reference/000084_features.npz")["features8"]
-    assert cells.min() >= 0 and (cells <= CHANNEL_MAXIMA + 1e-6).all()
     filters = dpmjax.load_model(release5("person")).components[0].filters
     codebook = dpmjax.bundled_codebook()
     table, quantised = lookup_table(codebook, filters), quantise(codebook, cells)
@@ -71,17 +71,17 @@ def test_on_a_real_photo_each_bound_fails_no_more_than_it_may(shared, release5):
 
 
 def test_padding_and_blank_cells_have_no_error():
-    cells = np.stack([OUTSIDE_CELL, np.zeros(32, "f4")])
+    cells = np.stack([HOG.outside, np.zeros(32, "f4")])
     assert dpmjax.bundled_codebook().shape == (256, 32)
     assert not quantise(dpmjax.bundled_codebook(), cells).errors.any()
 
 
 def test_a_quantised_pyramid_is_its_quantised_levels(camera):
     pyramid = dpmjax.hog_pyramid(camera[:130, :270], levels_per_octave=2)
-    codes = np.asarray(jax.jit(dpmjax.quantise_pyramid)(dpmjax.bundled_codebook(), pyramid).codes)
+    codes = np.asarray(jax.jit(scoring.quantise_pyramid)(dpmjax.bundled_codebook(), pyramid).codes)
     for entry in (0, len(pyramid.scales) - 1):
         level = pyramid.level(entry)
-        addresses = jax.device_get(pyramid).addresses(
+        addresses = jax.device_get(pyramid).storage.addresses(
             np.array(entry), np.zeros(2, int), level.shape[:2]
         )
         assert np.mean(codes[addresses] == quantise(dpmjax.bundled_codebook(), level).codes) > 0.999

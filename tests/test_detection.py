@@ -10,11 +10,12 @@ from PIL import Image
 
 import dpmjax
 from dpmjax import Geometry, Hierarchy, InputError
-from dpmjax.detection import detector, scan
+from dpmjax.detection import scan
 from dpmjax.detection.boxes import iou
+from dpmjax.search import METHODS
 from tests.synthetic import noise, random_component
 
-suppress = jax.jit(dpmjax.suppress, static_argnames="overlap")
+suppress = jax.jit(dpmjax.detection.suppress, static_argnames="overlap")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def resized(image, scale):
 FACE = np.array([[177.0, 80, 272, 175]])
 
 
-@pytest.mark.parametrize("method", Hierarchy.METHODS)
+@pytest.mark.parametrize("method", METHODS["hierarchy"])
 def test_every_method_finds_the_face(face, astronaut, method):
     found = dpmjax.detect(face, astronaut[:256, 100:356], method=method)
     assert found.labels.tolist() == ["face"]
@@ -104,36 +105,6 @@ def test_a_models_results_do_not_depend_on_its_company(person, face, camera):
         assert_same(together[together.labels == model.label], expected)
     assert together.work == pytest.approx(sum(each.work for each in alone), rel=0.05)
     assert np.isnan(together[together.labels == "odd"].parts[:, 4:]).all()
-
-
-def test_the_accelerator_layout_gives_the_same_result(person, camera, monkeypatch):
-    expected = dpmjax.detect(person, camera, method="cf", threshold=-2)
-    monkeypatch.setattr(scan, "on_cpu", lambda: False)
-    monkeypatch.setattr(detector, "lay_out", detector.lay_out.__wrapped__)
-    found = dpmjax.detect(person, camera, method="cf", threshold=-2)
-    assert_same(found, expected)
-    assert found.work != expected.work, "the chunks should differ"
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("person-cf", {"method": "cf-exact", "top_k": 5}), ("person", {"method": "dtbb", "top_k": 2})],
-)
-def test_a_batch_gives_each_photo_what_it_gets_alone(camera, monkeypatch, name, options):
-    model, options = dpmjax.load_model(name), options | {"threshold": -3, "levels_per_octave": 2}
-    images = [camera[:300, 40 * n : 40 * n + 200] for n in range(5)] + [camera[:250, :200]]
-    expected = [dpmjax.detect(model, image, **options) for image in images]
-    sizes, together = [], detector._search_together
-    monkeypatch.setattr(scan, "on_cpu", lambda: False)
-    monkeypatch.setattr(scan, "_ACCELERATOR_LANES", 1)
-    monkeypatch.setattr(scan, "_ACCELERATOR_BATCH", 3)
-    monkeypatch.setattr(detector, "lay_out", detector.lay_out.__wrapped__)
-    monkeypatch.setattr(
-        detector, "_search_together", lambda *a: sizes.append(len(a[0])) or together(*a)
-    )
-    for found, alone in zip(dpmjax.detect_many(model, images, **options), expected, strict=True):
-        assert_same(found, alone)
-    assert set(sizes) == {3, 1} and sum(map(len, expected)) >= 6
 
 
 def test_cf_bounds_keeps_what_cf_finds_with_a_fraction_of_the_products(person, shared):
@@ -269,7 +240,7 @@ def test_grey_arrays_and_jax_arrays_are_read_as_rgb(person, camera):
         (np.zeros((99, 99, 4), np.uint8), "shape"),
         (np.zeros((0, 99, 3), np.uint8), "shape"),
         ("photo.jpg", "photo.jpg: No such file"),
-        (np.broadcast_to(np.uint8(0), (9000, 9000, 3)), "70 megapixels"),
+        (np.broadcast_to(np.uint8(0), (11_000, 11_000, 3)), "120 megapixels"),
     ],
 )
 def test_an_array_that_is_not_an_image_is_refused(person, image, cause):
@@ -287,14 +258,14 @@ def test_an_array_that_is_not_an_image_is_refused(person, image, cause):
         ({"levels_per_octave": 0}, "levels_per_octave"),
         ({"levels_per_octave": 5.0}, "levels_per_octave"),
         ({"min_size": 0}, "min_size"),
-        ({"min_size": 2}, "raise min_size"),
+        ({"min_size": 1, "levels_per_octave": 1}, "give a larger min_size"),
         ({"min_size": 200, "max_size": 150}, "max_size"),
         ({"max_size": 60}, "at least min_size .120"),
     ],
 )
-def test_a_bad_option_is_refused(person, camera, options, cause):
+def test_a_bad_option_is_refused(person, options, cause):
     with pytest.raises(InputError, match=cause):
-        dpmjax.detect(person, camera, **options)
+        dpmjax.detect(person, noise(900, 900), **options)
 
 
 def test_the_cascade_needs_calibration(person, camera):

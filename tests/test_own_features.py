@@ -27,7 +27,8 @@ def own(family, **fields):
         model = random_star(**fields)
     else:
         model = Hierarchy((random_component(Geometry((2, 3), depth=2)),), **fields)
-    return jax.tree.map(lambda a: a[..., :CHANNELS] if a.ndim > 2 else a, model)
+    narrow = jax.tree.map(lambda a: a[..., :CHANNELS] if a.ndim > 2 else a, model.components)
+    return dpmjax.Model(narrow, classes=model.classes)
 
 
 def pyramid_of(levels):
@@ -113,7 +114,7 @@ def test_what_cannot_work_is_explained(camera, person):
     broken = dataclasses.replace(pyramid, cells=pyramid.cells * np.nan)
     for arguments, options, cause in [
         ((person, pyramid), {}, "takes 32 channels, but the pyramid has 5"),
-        ((own("hierarchy", mirror=True), pyramid), {}, "only HOG can be mirrored"),
+        ((own("hierarchy", mirror=True), pyramid), {}, "mirror_order"),
         ((model, pyramid), {"method": "cf-bounds"}, "a codebook of 5 channels"),
         ((model, pyramid), {"levels_per_octave": 2}, "the pyramid's own"),
         ((model, broken), {}, "must be finite"),
@@ -121,5 +122,5 @@ def test_what_cannot_work_is_explained(camera, person):
     ]:
         with pytest.raises(InputError, match=cause):
             dpmjax.detect_in_pyramid(*arguments, **options)
-    with pytest.raises(InputError, match="takes 5 channels, but an image's HOG has 32"):
+    with pytest.raises(InputError, match="takes 5 channels of your own"):
         dpmjax.detect(model, camera)

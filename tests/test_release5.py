@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpmjax
-from dpmjax import InputError
+from dpmjax import InputError, search
 from dpmjax._runtime.compilation import compiled
 
 PHOTOS = ["000034", "000061", "000084"]
-exact = compiled(dpmjax.search_star_exact)
+exact = compiled(search.search_star_exact)
 
 
 def half_open(boxes):
@@ -29,11 +29,11 @@ def test_the_saved_levels_give_the_saved_score_map(shared, release5, photo):
     y, x = int(saved["pady"]), int(saved["padx"])
     levels = {k - 10: saved[f"level{k}"][y + 1 : -y - 1, x + 1 : -x - 1] for k in (13, 23)}
     pyramid = dpmjax.pyramid_from_levels(levels)
-    sites = dpmjax.plan_sites(model.geometries, pyramid.levels)
-    found = exact(dpmjax.pack_star(model), pyramid, sites, -np.inf)
+    sites = search.plan_sites(model.geometries, pyramid.levels)
+    found = exact(search.pack_star(model), pyramid, sites, search.Query()).on_host(-np.inf)
     scores = np.full(saved["score23"].shape, -np.inf)
-    roots = np.asarray(found.placements.places)[: found.count, 0] + np.array([y, x])
-    scores[tuple(roots.T)] = np.asarray(found.placements.scores)[: found.count]
+    roots = found.places[:, 0] + np.array([y, x])
+    scores[tuple(roots.T)] = found.scores
     np.testing.assert_allclose(scores, saved["score23"], atol=1e-4)
 
 

@@ -7,14 +7,18 @@ import pytest
 
 import dpmjax
 from dpmjax import Geometry, plan_roots
+from dpmjax._kernels.resample import pack_photo
 from dpmjax._runtime.compilation import compiled
-from dpmjax.features.hog import MIRRORED_CHANNELS
-from dpmjax.features.plan import plan_pyramid
-from dpmjax.features.pyramid import build_pyramid, pack_photo
+from dpmjax.detection import clip_boxes, suppress
+from dpmjax.features.hog import HOG
+from dpmjax.features.plan import Scales, plan_pyramid
+from dpmjax.features.pyramid import build_pyramid
+from dpmjax.scoring import Frames, lookup_table, placement_features, quantise_pyramid
+from dpmjax.search import Query
 from tests import twins
 from tests.synthetic import noise, random_component
 
-search_cf, search_exact = compiled(dpmjax.search_cf), compiled(dpmjax.search_exact)
+search_cf, search_exact = compiled(dpmjax.search_cf), compiled(dpmjax.search.search_exact)
 scores_of = jax.jit(jax.vmap(dpmjax.placement_score, (None, None, 0, 0)))
 
 PADDING = 24
@@ -34,19 +38,17 @@ every_geometry = pytest.mark.parametrize(
 @functools.cache
 def pyramid_of(seed=0, levels=(-1, 0, 1, 2)):
     """Every level is exactly twice as large as the next."""
-    plan = plan_pyramid((64, 128), levels, 1)
-    return jax.device_get(
-        compiled(build_pyramid)(pack_photo(noise(64, 128, seed), plan.bucket), plan)
-    )
+    plan = plan_pyramid((64, 128), levels, Scales(1), HOG)
+    photo = pack_photo(noise(64, 128, seed), bucket := plan.smallest_bucket())
+    return jax.device_get(compiled(build_pyramid)(HOG, photo, plan.in_bucket(bucket)))
 
 
-def run(search, component, pyramid=None, *extra):
+def run(search, component, pyramid=None, stages=None):
     """Returns the used slots of a search."""
     pyramid = pyramid or pyramid_of()
     side = component.geometry.root_block if search is search_cf else 3
-    found = search(component, pyramid, plan_roots(component.geometry, pyramid.levels, side), *extra)
-    used = np.isfinite(found.scores)
-    return jax.tree.map(lambda array: np.asarray(array)[used] if array.ndim else int(array), found)
+    roots = plan_roots(component.geometry, pyramid.levels, side)
+    return search(component, pyramid, roots, Query(aids=stages)).on_host(-np.inf)
 
 
 def brute_force(component, level):
@@ -119,22 +121,24 @@ def test_features_are_the_gradient_of_the_score():
     found = run(search_cf, component)
     placement = pyramid, found.levels[1], found.places[1]
     gradient = jax.jit(jax.grad(dpmjax.placement_score))(component, *placement)
-    features = jax.jit(dpmjax.placement_features, static_argnums=0)(PAPER, *placement)
+    features = jax.jit(placement_features, static_argnums=0)(PAPER, *placement)
     jax.tree.map(np.testing.assert_allclose, gradient, features)
 
 
 def test_rescoring_gives_the_exact_score_of_the_chosen_roots_alone():
     component, pyramid = random_component(PAPER), pyramid_of()
-    found = search_cf(component, pyramid, plan_roots(PAPER, pyramid.levels, 3))
+    found = search_cf(component, pyramid, roots := plan_roots(PAPER, pyramid.levels, 3))
     chosen = np.isin(np.arange(len(found.scores)), [1, 4])
-    rescored = jax.device_get(compiled(dpmjax.rescore_exact)(component, pyramid, found, chosen))
+    rescored = compiled(dpmjax.search.rescore_exact)(
+        component, pyramid, roots, found, chosen
+    ).on_host()
     best = by_root(run(search_exact, component))
     np.testing.assert_array_equal(rescored.scores[~chosen], found.scores[~chosen])
     for slot in (1, 4):
         assert rescored.scores[slot] == pytest.approx(
             best[2, *found.places[slot, 0].tolist()], abs=1e-4
         )
-    assert rescored.evaluations - found.evaluations == 2 * (1 + 4 * 3**2 + 16 * 7**2)
+    assert rescored.work[0] - found.work[0] == 2 * 6 * (1 + 4 * 3**2 + 16 * 7**2)
 
 
 def test_the_cascade_drops_exactly_what_falls_short_and_does_no_work_for_it():
@@ -147,7 +151,7 @@ def test_the_cascade_drops_exactly_what_falls_short_and_does_no_work_for_it():
         run(search_cf, component, None, stages).scores, full.scores[survivors]
     )
     nothing = run(search_cf, component, None, np.full(2, np.inf, np.float32))
-    assert not len(nothing.scores) and nothing.evaluations < full.evaluations / 4
+    assert not len(nothing.scores) and nothing.work[0] < full.work[0] / 4
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES[:3], ids=lambda g: g.links)
@@ -155,15 +159,15 @@ def test_exact_on_mirrored_features_gives_mirrored_scores_and_placements(geometr
     component, pyramid = random_component(geometry), pyramid_of()
     cells = pyramid.cells.copy()
     for entry in range(3):
-        addresses = pyramid.addresses(
+        addresses = pyramid.storage.addresses(
             np.array(entry), np.ones(2, int), tuple(pyramid.levels.grid[entry] - 2)
         )
-        cells[addresses] = pyramid.cells[addresses][:, ::-1][..., MIRRORED_CHANNELS]
+        cells[addresses] = HOG.mirrored(pyramid.cells[addresses])
     found = run(search_exact, component)
     twin = run(search_exact, component.mirrored(), dataclasses.replace(pyramid, cells=cells))
 
     # Match each part with the one that rests at its mirror position.
-    widths = 2**geometry.part_depths
+    widths = 2**geometry.filter_depths
     rest = geometry.rest_places
     flipped = np.column_stack([rest[:, 0], (widths - 1) * geometry.shape[1] - rest[:, 1]])
     partner = [
@@ -181,12 +185,11 @@ def detect_purely(component, image, search):
     """The whole of inference as one pure function."""
     pyramid = dpmjax.hog_pyramid(image, levels_per_octave=4)
     found = search(component, pyramid, plan_roots(PAPER, pyramid.levels, 3))
-    cell_size = jax.numpy.asarray(pyramid.levels.cell_size)[found.levels]
-    boxes = dpmjax.object_boxes(PAPER, dpmjax.part_boxes(PAPER, cell_size, found.places))
-    return found.scores, dpmjax.suppress(dpmjax.clip_boxes(boxes, image.shape), found.scores)
+    boxes = found.located(Frames.of(dpmjax.Model([component])), pyramid.levels).boxes
+    return found.scores, suppress(clip_boxes(boxes, image.shape), found.scores)
 
 
-@pytest.mark.parametrize("search", [dpmjax.search_cf, dpmjax.search_exact])
+@pytest.mark.parametrize("search", [dpmjax.search_cf, dpmjax.search.search_exact])
 def test_pixels_to_suppressed_boxes_under_jit_and_vmap(search):
     component = random_component(PAPER)
     images = np.stack([noise(128, 192, seed) for seed in range(2)])
@@ -199,28 +202,32 @@ def test_pixels_to_suppressed_boxes_under_jit_and_vmap(search):
 
 
 def test_boxes_of_a_placement_at_rest():
-    places = PAPER.rest_places + np.array([1, 2]) * 2 ** PAPER.part_depths[:, None]
-    parts = dpmjax.part_boxes(PAPER, np.array(16.0), places)
+    places = PAPER.rest_places + np.array([1, 2]) * 2 ** PAPER.filter_depths[:, None]
+    frames = Frames.of(dpmjax.Model([random_component(PAPER)]))
+    [box], [parts] = frames.boxes(
+        np.array([0]), places[None], np.array([16.0]), np.zeros((1, 2), int)
+    )
     assert parts[[0, 1, 3, 5]].tolist() == [
         [32, 16, 80, 48],
         [32, 16, 56, 32],
         [56, 32, 80, 48],
         [32, 16, 44, 24],
     ]
-    assert dpmjax.object_boxes(PAPER, parts).tolist() == [32, 16, 80, 48]
+    assert box.tolist() == [32, 16, 80, 48]
 
 
 def test_cf_bounds_with_a_perfect_codebook_shortlists_exactly_what_beats_the_threshold():
     component, codebook = random_component(PAPER), dpmjax.bundled_codebook()
-    cells = dpmjax.quantise_pyramid(codebook, pyramid_of())
-    table = dpmjax.lookup_table(codebook, component.filters)
-    search = compiled(dpmjax.search_cf_bounds)
+    cells = quantise_pyramid(codebook, pyramid_of())
+    table = lookup_table(codebook, component.filters)
+    search = compiled(dpmjax.search.search_cf_bounds)
     roots = plan_roots(PAPER, pyramid_of().levels, PAPER.root_block)
 
     def shortlist(pyramid, cells, error_probability):
         full = np.asarray(search_cf(component, pyramid, roots).scores)
         threshold = np.quantile(full[np.isfinite(full)], 0.71)
-        found, _ = search(component, pyramid, roots, table, cells, error_probability, threshold)
+        aids = table, error_probability, np.full(2, -np.inf)
+        found = search(component, pyramid, roots, Query(threshold, aids, cells))
         listed = np.isfinite(found.scores)
         np.testing.assert_array_equal(found.scores[listed], full[listed])
         return listed, full > threshold

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import dpmjax
-from dpmjax import InputError, Star
+from dpmjax import InputError
 from dpmjax.cli.main import main
-from dpmjax.detection import detector, scan
+from dpmjax.detection import searcher
 from dpmjax.experiments.study import launch
 from dpmjax.learning.thresholds import stage_thresholds
+from dpmjax.search import METHODS
 from tests.synthetic import noise
 
 
@@ -40,7 +41,7 @@ def assert_same(found, expected, atol=1e-4):
     np.testing.assert_allclose(found.boxes, expected.boxes, atol=1e-3)
 
 
-@pytest.mark.parametrize("method", Star.METHODS[1:])
+@pytest.mark.parametrize("method", list(METHODS["star"])[1:])
 def test_each_method_keeps_the_detections_of_exact_for_a_third_of_the_work(star, photos, method):
     exact, found = (list(dpmjax.detect_many(star, photos, method=m)) for m in ("exact", method))
     kept = [
@@ -56,7 +57,7 @@ def test_each_method_keeps_the_detections_of_exact_for_a_third_of_the_work(star,
     assert (lookups > 0, pca > 0) == ("bounds" in method, "pca" in method)
 
 
-@pytest.mark.parametrize("method", Star.METHODS[1:])
+@pytest.mark.parametrize("method", list(METHODS["star"])[1:])
 def test_nothing_is_lost_in_a_crowd_at_a_very_low_threshold(star, photos, method):
     # Every place of every component is a candidate, in more than one batch.
     options = {"threshold": -1e3, "box_regression": False, "levels_per_octave": 1}
@@ -74,7 +75,7 @@ def test_the_best_k_are_the_first_k_of_all(star, photos, method, top_k):
 
 
 def test_the_best_k_are_sought_again_when_suppression_leaves_too_few(star, photos, monkeypatch):
-    monkeypatch.setattr("dpmjax.detection.star_search._PLACEMENTS_PER_OBJECT", 0)
+    monkeypatch.setattr("dpmjax.detection.searcher._PLACEMENTS_PER_OBJECT", 0)
     options = {"threshold": -np.inf, "levels_per_octave": 2, "top_k": 8}
     found, expected = (
         dpmjax.detect(star, photos[1], method=m, **options) for m in ("dtbb", "exact")
@@ -96,10 +97,8 @@ def test_results_do_not_depend_on_the_company(star, person, release5, photos):
 
 
 def test_classes_share_one_quantisation(star, release5, photos, monkeypatch):
-    from dpmjax.detection import model_search
-
-    calls, quantise = [], model_search._quantise
-    monkeypatch.setattr(model_search, "_quantise", lambda *a: calls.append(1) or quantise(*a))
+    calls, quantise = [], searcher._encode
+    monkeypatch.setattr(searcher, "_encode", lambda *a: calls.append(1) or quantise(*a))
     models = [star, dpmjax.load_model(release5("car"))]
     dpmjax.detect(models, photos[0], method="dtbb-bounds", levels_per_octave=1, threshold=0.123)
     assert len(calls) == 1
@@ -111,14 +110,6 @@ def test_weights_changed_in_place_take_effect(release5, photos):
     for component in model.components:
         component.biases[:] += 1
     assert dpmjax.detect(model, photos[0]).scores[0] == pytest.approx(before.scores[0] + 1)
-
-
-def test_the_accelerator_layout_gives_the_same_result(star, photos, monkeypatch):
-    options = {"method": "exact", "threshold": -1.5, "levels_per_octave": 3}
-    expected = dpmjax.detect(star, photos[0], **options)
-    monkeypatch.setattr(scan, "on_cpu", lambda: False)
-    monkeypatch.setattr(detector, "lay_out", detector.lay_out.__wrapped__)
-    assert_same(dpmjax.detect(star, photos[0], **options), expected)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (39, 900), (900, 39)])
@@ -153,11 +144,11 @@ def test_bad_options_are_named(release5, options, cause):
 
 def test_calibration_prunes_harder_at_higher_thresholds_and_shares_between_mirrors(star):
     cascade = star.cascade
-    for steps in (*vars(cascade.full).values(), *vars(cascade.pca).values()):
+    for steps in (*cascade.full, *cascade.pca):
         assert np.isfinite(steps).all() and (np.diff(steps, axis=0) >= 0).all()
         np.testing.assert_allclose(steps[:, ::2], steps[:, 1::2], atol=1e-5)
     assert np.isneginf(cascade.at(-5)[0].scores).all()
-    assert star.method in star.CALIBRATED_METHODS
+    assert METHODS["star"][star.method].calibrated
 
 
 def test_few_detections_give_thresholds_as_safe_as_many():

@@ -9,22 +9,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpmjax
+from dpmjax import search
+from dpmjax._runtime import recycling
 from dpmjax._runtime.compilation import compiled
-from dpmjax.models.star import Stages
+from dpmjax.models import Stages
+from dpmjax.scoring import lookup_table, quantise
 from dpmjax.scoring.springs import Springs
+from dpmjax.search import Query, pack_star, plan_sites
 from dpmjax.search.stars import trees
 from dpmjax.search.stars.bank import Filters
-from dpmjax.search.stars.exact import full_maps
-from dpmjax.search.stars.scene import Batch, Scene
+from dpmjax.search.stars.scene import Scene
 from tests import twins
 from tests.synthetic import random_star
 
-exact = compiled(dpmjax.search_star_exact)
-branch = compiled(dpmjax.search_dtbb)
-branch_bounds = compiled(dpmjax.search_dtbb_bounds)
-cascade_bounds = compiled(dpmjax.search_cascade_bounds)
-cascade_pca = compiled(dpmjax.search_cascade_pca)
-rescore = compiled(dpmjax.rescore_star)
+
+def asked(function):
+    """Compiles a search, which then takes the fields of its query one by one."""
+    program = compiled(function)
+
+    def run(bank, pyramid, sites, threshold, enough=0, aids=None, encoded=None):
+        return program(bank, pyramid, sites, Query(np.float32(threshold), aids, encoded, enough))
+
+    return run
+
+
+exact = asked(search.search_star_exact)
+branch = asked(search.search_dtbb)
+branch_bounds = asked(search.search_dtbb_bounds)
+cascade_bounds = asked(search.search_cascade_bounds)
+cascade_pca = asked(search.search_cascade_pca)
+rescore = compiled(search.rescore_star)
 REACHES = [4, 1, None, 7]
 
 
@@ -36,21 +50,21 @@ def pyramid():
 
 
 def scene(model, pyramid):
-    sites = dpmjax.plan_sites(model.geometries, pyramid.levels, pixels=60_000)
-    return dpmjax.pack_star(model), pyramid, sites
+    return pack_star(model), pyramid, plan_sites(model.geometries, pyramid.levels, pixels=60_000)
 
 
-def with_bounds(model, pyramid, error_probability):
-    bank, _, sites = scene(model, pyramid)
-    codebook = dpmjax.bundled_codebook()
-    tables = Filters(*(dpmjax.lookup_table(codebook, each).rounded() for each in bank.filters))
-    return bank, pyramid, sites, tables, dpmjax.quantise(codebook, pyramid.cells), error_probability
+def with_bounds(model, pyramid, threshold, error_probability, *more_aids):
+    codebook, filters = dpmjax.bundled_codebook(), pack_star(model).filters
+    tables = Filters(*(lookup_table(codebook, each.weights).rounded() for each in filters))
+    aids = tables, error_probability, *more_aids
+    return *scene(model, pyramid), threshold, 0, aids, quantise(codebook, pyramid.cells)
 
 
 def by_root(found):
     """Returns {(level, y, x): (score, component, places)}."""
-    rows = zip(*(np.asarray(column)[: found.count] for column in found.placements), strict=True)
-    result = {(int(level), *places[0].tolist()): (s, c, places) for s, c, level, places, _ in rows}
+    used = found.on_host(-np.inf)
+    rows = zip(used.scores, used.views, used.levels, used.places, strict=True)
+    result = {(int(level), *places[0].tolist()): (s, c, places) for s, c, level, places in rows}
     assert len(result) == found.count
     return result
 
@@ -118,9 +132,8 @@ def test_lambda_prunes_part_nodes_and_keeps_the_best_place(pyramid):
     @compiled
     def rectangles(bank, pyramid, sites):
         view = Scene.of(bank, pyramid, sites)
-        [parts] = full_maps(view, None)[0].parts
-        batch = Batch(np.array([1]), np.array([[0, 0]]), None)
-        rows = view.candidates(batch, np.zeros(16, int), np.arange(0, 64, 4), side=2)
+        parts, zeros = view.full_maps()[1], np.zeros(16, int)
+        rows = view.candidates(zeros, zeros, zeros + 1, 2 * np.argwhere(np.ones((4, 4))), side=2)
         # With no threshold, only Eq. 17 can drop a node.
         both = [trees.PartTrees.of(parts, lower) for lower in (parts, None)]
         return [
@@ -145,7 +158,7 @@ def test_lambda_prunes_part_nodes_and_keeps_the_best_place(pyramid):
 def test_with_sure_bounds_dtbb_bounds_is_exact(pyramid, reach, share):
     model = random_star(5, reach=reach)
     threshold = quantile(model, pyramid, share)
-    found = branch_bounds(*with_bounds(model, pyramid, 1e-3), threshold, 0)
+    found = branch_bounds(*with_bounds(model, pyramid, threshold, 1e-3))
     assert_same(by_root(found), by_root(exact(*scene(model, pyramid), threshold)), 1e-4)
 
 
@@ -154,10 +167,10 @@ def test_cascades_that_prune_nothing_are_exact(pyramid, reach):
     model, order = random_star(6, reach=reach), np.array([[2, 0, 1], [1, 2, 0]])
     threshold, axes = quantile(model, pyramid, 0.3), np.eye(32, 6, dtype="f4")
     expected = by_root(exact(*scene(model, pyramid), threshold))
-    found = cascade_bounds(*with_bounds(model, pyramid, 0.5), order, open_stages(), threshold)
+    found = cascade_bounds(*with_bounds(model, pyramid, threshold, 0.5, order, open_stages()))
     assert_same(by_root(found), expected, 1e-4)
-    projected = dpmjax.pack_star(model).projected(axes).transformed, pyramid.cells @ axes
-    found = cascade_pca(*scene(model, pyramid), *projected, order, 2 * (open_stages(),), threshold)
+    aids = pack_star(model).projected(axes).filters, order, open_stages(), open_stages()
+    found = cascade_pca(*scene(model, pyramid), threshold, 0, aids, pyramid.cells @ axes)
     assert_same(by_root(found), expected, 1e-4)
 
 
@@ -166,12 +179,12 @@ def test_what_survives_hard_pruning_has_its_placements_exact_score(pyramid, reac
     model, order = random_star(7, reach=reach), np.array([[2, 0, 1], [1, 2, 0]])
     threshold = quantile(model, pyramid, 0.3)
     every = exact(*scene(model, pyramid), threshold)
-    roots = np.asarray(every.placements.gains)[: every.count, 0]
+    roots = np.asarray(every.partial_scores)[: every.count, 0]
     stages = open_stages()
     stages.scores[:, 0] = stages.moves[:, 0] = np.median(roots)
     for found in (
-        branch_bounds(*with_bounds(model, pyramid, np.inf), threshold, 0),
-        cascade_bounds(*with_bounds(model, pyramid, 0.5), order, stages, threshold),
+        branch_bounds(*with_bounds(model, pyramid, threshold, np.inf)),
+        cascade_bounds(*with_bounds(model, pyramid, threshold, 0.5, order, stages)),
     ):
         assert 0 < found.count < every.count
         for (level, *_), (score, component, places) in by_root(found).items():
@@ -179,23 +192,33 @@ def test_what_survives_hard_pruning_has_its_placements_exact_score(pyramid, reac
             assert score == pytest.approx(expected, abs=1e-4)
 
 
-def test_what_the_memory_held_changes_nothing(pyramid):
+@pytest.mark.parametrize("junk", [-77, 1e30, -np.inf])
+def test_what_the_memory_held_changes_nothing(pyramid, monkeypatch, junk):
     model = random_star(5)
-    arguments = *with_bounds(model, pyramid, 0.05), quantile(model, pyramid, 0.1), 0
-    clean = branch_bounds(*arguments)
-    junk = jax.tree.map(lambda array: np.full(array.shape, -77, array.dtype), clean.memory)
-    assert_same(by_root(branch_bounds(*arguments, junk)), by_root(clean), 0)
+    arguments = with_bounds(model, pyramid, threshold := quantile(model, pyramid, 0.1), 0.05)
+
+    def both():
+        return by_root(branch_bounds(*arguments)), by_root(exact(*scene(model, pyramid), threshold))
+
+    def used(like):
+        value = junk if like.dtype == np.float32 else -77
+        return jax.device_put(np.full(like.shape, value, like.dtype), jax.devices()[0])
+
+    clean = both()
+    monkeypatch.setattr(recycling, "take", used)
+    for found, expected in zip(both(), clean, strict=True):
+        assert_same(found, expected, 0)
 
 
 def test_rescoring_finds_the_same_parts_again(pyramid):
     model = random_star(2)
-    found = exact(*scene(model, pyramid), quantile(model, pyramid, 0.2))
-    roots = jax.tree.map(lambda column: np.array(column)[:40], found.placements)
-    expected = roots.places.copy()
-    roots.places[:, 1:] = 0
-    again = rescore(*scene(model, pyramid), roots, 37)
-    np.testing.assert_allclose(again.scores, [*roots.scores[:37], *[-np.inf] * 3], atol=1e-4)
-    np.testing.assert_array_equal(again.places[:37], expected[:37])
+    found = exact(*scene(model, pyramid), quantile(model, pyramid, 0.2)).on_host(-np.inf)[:40]
+    roots = found.replace(
+        places=found.places * (np.arange(4) == 0)[:, None], scores=0 * found.scores
+    )
+    again = rescore(*scene(model, pyramid), roots, np.arange(40) < 37)
+    np.testing.assert_allclose(again.scores, [*found.scores[:37], 0, 0, 0], atol=1e-4)
+    np.testing.assert_array_equal(again.places, [*found.places[:37], *roots.places[37:]])
 
 
 def test_search_works_under_vmap_over_weights(pyramid):
@@ -203,10 +226,8 @@ def test_search_works_under_vmap_over_weights(pyramid):
     sites = scene(model, pyramid)[2]
 
     def best(scale):
-        scaled = jax.tree.map(lambda weights: scale * weights, model)
-        return dpmjax.search_star_exact(
-            dpmjax.pack_star(scaled), pyramid, sites, 0.0
-        ).placements.scores.max()
+        bank = pack_star(jax.tree.map(lambda weights: scale * weights, model))
+        return search.search_star_exact(bank, pyramid, sites, Query(0.0)).scores.max()
 
     once, twice = compiled(jax.vmap(best))(np.float32([1, 2])).tolist()
     assert once > 0 and twice == pytest.approx(2 * once, abs=1e-4)
@@ -217,7 +238,7 @@ def test_search_works_under_vmap_over_weights(pyramid):
     low=st.integers(-15, 15), high=st.integers(-15, 15), budget=st.floats(-1, 3),
 )  # fmt: skip
 def test_spring_extremes_match_enumeration(spring, slope, reach, low, high, budget):
-    springs = Springs(np.float32(spring), np.float32(slope), np.int32(reach))
+    springs = Springs(np.float32(spring), np.float32(slope), np.int32(reach), wide=True)
     costs = {move: spring * move**2 + slope * move for move in range(-reach, reach + 1)}
     least = min((cost for move, cost in costs.items() if low <= move <= high), default=np.inf)
     assert springs.least_cost(np.int32(low), np.int32(high)) == pytest.approx(least, abs=1e-4)

@@ -95,7 +95,7 @@ class BruteForce:
     def greedy(self, root):
         """Fixes each depth on its own filters before looking deeper. Returns score and places."""
         score, places, depths = self.component.bias + self.response(0, 0, root), [root], [0]
-        for parent in range(self.geometry.parts // 4):
+        for parent in range(self.geometry.filter_count // 4):
             depth = depths[parent] + 1
             gain, children = self.arrange(
                 parent, places[parent], lambda c, at, d=depth: self.response(c, d, at)

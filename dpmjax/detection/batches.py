@@ -33,7 +33,8 @@ from dpmjax.features.pyramid import Pyramid, build_pyramid
 BATCH_SIZES = (1, 8, 32)  # Photos on one device. Each size compiles its own programs.
 _MOST_PIXELS = 4_000_000  # Of a photo's finest image. Larger ones go a piece at a time.
 _MOST_CELLS = 6_000_000  # In a batch on one device, at about a kilobyte each.
-_FIRST_ROOM = 1024
+_FIRST_ROOM = 1024  # Candidates of one class in one photo.
+_MORE_ROOM = 8
 _CANDIDATES_PER_ROW = 8
 _running = threading.BoundedSemaphore(2)  # Batches at once: one computes while one is uploaded.
 
@@ -135,7 +136,7 @@ def _find(
         ):
             room = searcher.room or _FIRST_ROOM
             while (short := found.overflowed | (found.count > found.scores.shape[1])).any():
-                room *= 8
+                room *= _MORE_ROOM
                 if short[:count].mean() > 0.5:  # Then the next batch is likely to need it too.
                     searcher.room = room
                 found = jax.device_get(launch(number, room)).after(found)
