@@ -17,6 +17,12 @@ def declare_config(command: Command, default: TrainConfig) -> None:
     # The file supplies the defaults that the fields' flags override, so it is read first.
     early = flags.FlagValues()
     flags.DEFINE_string("config", None, "", flag_values=early)
+    # These fields also take values that are no text, so ml_collections makes no flags of them.
+    named = {
+        name: flags.DEFINE_string(f"config.{name}", None, "", flag_values=early)
+        for name in ("features", "inference")
+    }
+    flags.DEFINE_alias("features", "config.features", flag_values=early)
     try:
         command.arguments = early(["dpmjax", *command.arguments], known_only=True)[1:]
     except flags.Error as error:
@@ -25,16 +31,12 @@ def declare_config(command: Command, default: TrainConfig) -> None:
     for name in (argument.split("=")[0] for argument in command.arguments):
         if name.startswith("--config.") and name.removeprefix("--config.") not in fields:
             raise InputError(f"unknown flag {name}; the fields are {', '.join(fields)}")
-    for field in (
-        "features",
-        "inference",
-    ):  # A file may give these as values, but a flag as a name.
-        kind = TrainConfig.__annotations__[field]
-        config_flags.register_flag_parser_for_type(kind, flags.ArgumentParser())
+    config = load_config(Path(early.config)) if early.config else dataclasses.replace(default)
+    vars(config).update({name: flag.value for name, flag in named.items() if flag.present})
     command.flag(
         config_flags.DEFINE_config_dataclass,
         "config",
-        load_config(Path(early.config)) if early.config else default,
+        config,
         "A Python file whose get_config() returns a TrainConfig. With or without it, "
         f"--config.FIELD=VALUE sets one of: {', '.join(fields)}.",
         sys_argv=["dpmjax", *command.arguments],

@@ -5,8 +5,6 @@ Example: dpmjax train --data=INRIAPerson --label=person --workdir=runs/person \
              --config=configs/inria.py --config.rounds=3
 """
 
-import re
-
 from absl import flags
 
 from dpmjax.cli import shared_flags
@@ -25,9 +23,6 @@ def main(command: Command) -> None:
     command.flag(flags.DEFINE_string, "workdir", None, "The folder for the model and its records.")
     features = f"What the filters look at: {', '.join(FEATURES)}. The same as --config.features."
     command.flag(flags.DEFINE_string, "features", None, features)
-    command.arguments = [
-        re.sub(r"^--?features\b", "--config.features", a) for a in command.arguments
-    ]
     declare_config(command, TrainConfig())
     shared_flags.declare_kernels(command)
     shared_flags.declare_hosts(command)

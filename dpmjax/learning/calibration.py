@@ -1,6 +1,5 @@
 """Learns a model's cascade thresholds, its probabilities and its default method from photos."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -95,7 +94,7 @@ def _calibrated(model: Model, photos: Dataset, label: str, tell: Callable[..., N
     model = with_fastest_method(model, unseen, label)
     model, curve = with_probabilities(model, unpruned(model, unseen), label)
     tell(f"learned the probabilities and the method from {len(unseen)}, with AP {curve.ap:.3f}")
-    return dataclasses.replace(model, calibrated_on=record_of(unseen.photos))
+    return model.replace(calibrated_on=record_of(unseen.photos))
 
 
 def with_codebook(model: Model, data: Dataset, size: int | None = None) -> Model:
@@ -104,7 +103,7 @@ def with_codebook(model: Model, data: Dataset, size: int | None = None) -> Model
     if size is None and not lacking:
         return model
     codebook = learn_codebook(data, 256 if size is None else size, features=model.features)
-    return dataclasses.replace(model, codebook=codebook)
+    return model.replace(codebook=codebook)
 
 
 def unpruned_method(model: Model) -> str:
@@ -133,19 +132,19 @@ def with_probabilities(
         for photo, (scores, right, _) in zip(found, matches, strict=True)
     ]
     logistic = fit_logistic(*np.concatenate(judged).T)
-    return dataclasses.replace(model, logistic=logistic), Curve.of(matches)
+    return model.replace(logistic=logistic), Curve.of(matches)
 
 
 def with_cascade(model: Model, data: Dataset) -> Model:
     """Learns stage thresholds from every detection of an unpruned search, right or wrong."""
     if model.family == "star":
-        return dataclasses.replace(model, cascade=learn_star_cascade(model, data, _FINALS))
+        return model.replace(cascade=learn_star_cascade(model, data, _FINALS))
     detector = Detector(model, method="cf", threshold=-np.inf)
     [found] = detect_in_photos(detector, data).detections
     if not any(map(len, found)):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")
     stages = [_stage_thresholds(found, number) for number in range(len(model.components))]
-    return dataclasses.replace(model, cascade=Cascade(_FINALS, np.stack(stages, axis=1)))
+    return model.replace(cascade=Cascade(_FINALS, np.stack(stages, axis=1)))
 
 
 def with_fastest_method(model: Model, data: Dataset, label: str) -> Model:
@@ -155,12 +154,12 @@ def with_fastest_method(model: Model, data: Dataset, label: str) -> Model:
     if model.family == "star" and not (
         model.cascade and model.cascade.at(model.threshold)[1].scores.min() > -np.inf
     ):
-        return dataclasses.replace(model, method="exact")
+        return model.replace(method="exact")
     enough = ap("exact") - TOLERATED_AP_LOSS
     method = next(
         (method for method in _FASTEST_FIRST[model.family] if ap(method) >= enough), "exact"
     )
-    return dataclasses.replace(model, method=method)
+    return model.replace(method=method)
 
 
 def curve_of(found: Iterable[tuple[Photo, Detections]], label: str) -> Curve:

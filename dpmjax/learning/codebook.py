@@ -10,8 +10,7 @@ from PIL import Image
 
 from dpmjax._kernels.arrays import ceil_div
 from dpmjax._runtime.compilation import compiled
-from dpmjax._runtime.hosts import on_all_hosts, require_same
-from dpmjax._runtime.threads import progress
+from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.layout import Sampling
 from dpmjax.detection.pieces import WHOLE_PIXELS, Piece
 from dpmjax.detection.scan import scan
@@ -20,10 +19,10 @@ from dpmjax.features.base import Features
 from dpmjax.features.kinds import as_features
 from dpmjax.features.plan import Scales
 from dpmjax.features.pyramid import Pyramid
-from dpmjax.io.dataset import Dataset
-from dpmjax.io.files import naming
+from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
 from dpmjax.io.provenance import contents
+from dpmjax.learning.survey import in_photos
 from dpmjax.models.cascades import PCA_CHANNELS
 from dpmjax.notes import say
 from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
@@ -68,21 +67,21 @@ def sample_cells(data: Dataset, features: Features, seed: int = 0) -> np.ndarray
     """Draws cells [n, channels] evenly from some photos' pyramids, and adds any mirror images."""
     photos, sampling = data.spread(_MAX_PHOTOS).photos, Sampling.of(Scales(1), features)
 
-    def sample(number: int) -> list[np.ndarray]:
+    def sample(photo: Photo, image: np.ndarray) -> list[np.ndarray]:
+        shrink = math.isqrt(math.prod(image.shape[:2]) // WHOLE_PIXELS) + 1
+        image = np.asarray(Image.fromarray(image).reduce(shrink))
+        levels = sampling.scales.reference_levels(image.shape[:2])
+
         def visit(pyramid: Pyramid, _: int) -> np.ndarray:
             cells = [pyramid.level(entry)[1:-1, 1:-1] for entry in range(len(levels))]
             flat = np.concatenate([each.reshape(-1, features.channels) for each in cells])
-            chosen = np.random.default_rng([seed, number]).permutation(len(flat))
+            chosen = np.random.default_rng([seed, photos.index(photo)]).permutation(len(flat))
             return flat[chosen[: _CELLS // len(photos)]]
 
-        with naming(photos[number].path):
-            whole = Image.fromarray(photos[number].read())
-            image = np.asarray(whole.reduce(math.isqrt(math.prod(whole.size) // WHOLE_PIXELS) + 1))
-            levels = sampling.scales.reference_levels(image.shape[:2])
-            pieces = [Piece.of(sampling.plan(image.shape[:2], levels))] if levels else []
-            return scan(image, features, pieces, visit)
+        pieces = [Piece.of(sampling.plan(image.shape[:2], levels))] if levels else []
+        return scan(image, features, pieces, visit)
 
-    found = progress(on_all_hosts(sample, range(len(photos))), "sampling cells", len(photos))
+    found = in_photos("sampling cells", photos, sample)
     if not (samples := [cells for each in found for cells in each if len(cells)]):
         raise InputError(f"{data.name}: its images are too small to have cells")
     cells, order = np.concatenate(samples), features.mirror_order

@@ -144,7 +144,7 @@ class TrainConfig:
     holdout: float = _within(0, 0.5, default=0.1)
     threshold: float | None = _within(-100, 100)
     method: str | None = None
-    seed: int = _within(0, 2**32 - 1, default=0)
+    seed: int = _within(0, 2**32, default=0)
 
     family: str = "hierarchy"
     parts: int = _within(1, MAX_PARTS, default=8)

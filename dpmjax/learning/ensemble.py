@@ -44,8 +44,7 @@ def train_pool(
     stars = [train(n, each) for n, each in enumerate(member_configs(config), 1)]
     regressions = [each.regression for each in stars if each.regression is not None]
     logistics = [np.asarray(each.logistic) for each in stars if each.logistic is not None]
-    model = dataclasses.replace(
-        stars[0],
+    model = stars[0].replace(
         components=tuple(component for each in stars for component in each.components),
         regression=np.concatenate(regressions) if len(regressions) == len(stars) else None,
         logistic=np.mean(logistics, axis=0) if logistics else None,

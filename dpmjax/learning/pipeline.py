@@ -151,7 +151,7 @@ class Run:
             searcher = trainer.task.searcher(trainer.weights)
             rows = regression_rows(searcher, self._learning, config.mirror != "none")
         model = self._completed(trainer.model, rows)
-        model = dataclasses.replace(model, trained_on=record_of(self._learning.photos))
+        model = model.replace(trained_on=record_of(self._learning.photos))
         photos = self._held_out or holdout.representative(self._learning, label)
         model = calibration.with_cascade(calibration.with_codebook(model, photos), photos)
         if self._held_out:
@@ -182,18 +182,18 @@ class Run:
 
     def _completed(self, model: Model, rows: dict[Photo, Rows] | None) -> Model:
         """Adds the method that the config names, and box regression from some photos' rows."""
-        model = dataclasses.replace(model, method=self._config.method or model.method)
+        model = model.replace(method=self._config.method or model.method)
         if rows is None:
             return model
         regression = fit_regression(list(rows.values()), len(model.views))
-        return dataclasses.replace(model, regression=regression, voting=_VOTING)
+        return model.replace(regression=regression, voting=_VOTING)
 
     def _with_threshold(self, model: Model, found: dict[Photo, Detections]) -> Model:
         label, threshold = self._label, self._config.threshold
         if threshold is None and Dataset(tuple(found)).count(label):
             curve = calibration.curve_of(found.items(), label)
             threshold = calibration.working_threshold(curve) if curve.ap >= _USELESS_AP else None
-        return model if threshold is None else dataclasses.replace(model, threshold=threshold)
+        return model if threshold is None else model.replace(threshold=threshold)
 
     def _validated(self, model: Model, photos: Dataset) -> tuple[Model, dict[Photo, Detections]]:
         """Chooses the threshold and the method on unseen photos. Also returns what it finds."""
@@ -206,7 +206,7 @@ class Run:
         if calibration.unpruned_method(model) != first:
             found = calibration.unpruned(model, photos)
             model = self._with_threshold(model, found)
-        return dataclasses.replace(model, calibrated_on=record_of(photos.photos)), found
+        return model.replace(calibrated_on=record_of(photos.photos)), found
 
     def _cross_validated(
         self, photos: Dataset, rows: dict[Photo, Rows] | None

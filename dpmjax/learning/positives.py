@@ -3,15 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
 
+from dpmjax._kernels.arrays import Array
 from dpmjax._kernels.tiles import Tiles
 from dpmjax._runtime.compilation import Bundle
-from dpmjax._runtime.hosts import on_all_hosts
-from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes, iou
 from dpmjax.detection.pieces import Piece
 from dpmjax.detection.scan import scan
@@ -20,10 +19,10 @@ from dpmjax.errors import InputError
 from dpmjax.features.plan import CELL_SIZE, Levels
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Photo
-from dpmjax.io.files import naming
 from dpmjax.learning.cache import ExampleCache
 from dpmjax.learning.folds import weights_without_each_fold
 from dpmjax.learning.initialise import face_one_way, levels_near, warped_example
+from dpmjax.learning.survey import in_photos
 from dpmjax.learning.task import Positive, Task
 from dpmjax.learning.vectors import Example
 from dpmjax.models.hierarchy import Geometry
@@ -85,14 +84,12 @@ def _placed(
 ) -> Iterator[tuple[int, Example]]:
     """Yields the slot and example of each box that `place(image, positive)` gives one."""
 
-    def visit(photo: Photo) -> list[tuple[int, Example]]:
-        with naming(photo.path):
-            image = photo.read()
-            own = (p._replace(box=clip_boxes(p.box, image.shape)) for p in task.positives[photo])
-            return [(each.slot, example) for each in own if (example := place(image, each))]
+    def visit(photo: Photo, image: np.ndarray) -> list[tuple[int, Example]]:
+        own = task.positives[photo]
+        own = [each._replace(box=np.asarray(clip_boxes(each.box, image.shape))) for each in own]
+        return [(each.slot, example) for each in own if (example := place(image, each))]
 
-    for results in progress(on_all_hosts(visit, task.positives), what, len(task.positives)):
-        yield from results
+    return (pair for found in in_photos(what, list(task.positives), visit) for pair in found)
 
 
 def search_box[Result](
@@ -125,7 +122,7 @@ def search_box[Result](
     # The levels keep the numbers that they have in the photo, on which a star's bias depends.
     table = piece.plan.levels._replace(number=piece.plan.levels.number + shift)
 
-    def fits(boxes: np.ndarray) -> np.ndarray:
+    def fits(boxes: np.ndarray) -> Array:
         return iou(clip_boxes(boxes * shrink + origin, image.shape), box[None])[:, 0] >= overlap
 
     def visit(pyramid: Pyramid, _: int) -> Result | None:
@@ -165,7 +162,7 @@ def _roots_around(
     for geometry, own in zip(searcher.target.geometries, numbers, strict=True):
         nearest = np.round(middle - np.divide(geometry.shape, 2)).astype(int)
         region = Region.of(levels, own).within(nearest - 1, nearest + 2)
-        tiles = plan_roots(cast(Geometry, geometry), levels, 1, region)
+        tiles: Any = plan_roots(cast(Geometry, geometry), levels, 1, region)
         roots.append(Bundle.of(Tiles.covering(tiles.origin, tiles.extent, side, places=4)))
     return roots
 
@@ -175,7 +172,7 @@ def _roots_that_fit(searcher: Searcher, levels: Levels, sites: Sites, fits: Call
     geometries, rows = searcher.target.geometries, [np.zeros((0, 4), np.int32)]
     for level, view in np.argwhere((sites.last_root >= sites.first_root).all(axis=2)):
         first, last = sites.first_root[level, view], sites.last_root[level, view]
-        corners = np.indices(last + 1 - first).reshape(2, -1).T + first
+        corners = np.indices((last + 1 - first).tolist()).reshape(2, -1).T + first
         boxes = np.hstack([corners[:, ::-1], (corners + geometries[view].shape)[:, ::-1]])
         corners = corners[fits(boxes * levels.cell_size[level])]
         rows.append(np.column_stack([np.tile([view, level], (len(corners), 1)), corners]))

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from dpmjax._runtime.hosts import on_all_hosts
-from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.searcher import Searcher
 from dpmjax.evaluation.curves import MIN_OVERLAP
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.io.files import naming
 from dpmjax.learning.positives import search_box
+from dpmjax.learning.survey import in_photos
 from dpmjax.scoring.extents import regression_terms
 from dpmjax.search.placements import Placements
 
@@ -39,17 +37,15 @@ def regression_rows(searcher: Searcher, data: Dataset, mirror: bool) -> dict[Pho
         thick = np.min(box[2:] - box[:2]) >= 2
         return search_box(searcher, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
 
-    def in_photo(photo: Photo) -> list[Rows]:
-        with naming(photo.path):
-            image = photo.read()
-            boxes = np.asarray(clip_boxes(photo.clear_boxes(label), image.shape))
-            found = [on_box(image, box) for box in boxes]
-            if mirror:
-                flipped = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
-                found += [on_box(image[:, ::-1], box) for box in flipped]
+    def in_photo(photo: Photo, image: np.ndarray) -> list[Rows]:
+        boxes = np.asarray(clip_boxes(photo.clear_boxes(label), image.shape))
+        found = [on_box(image, box) for box in boxes]
+        if mirror:
+            flipped = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
+            found += [on_box(image[:, ::-1], box) for box in flipped]
         return [each for each in found if each]
 
-    results = progress(on_all_hosts(in_photo, photos), "box regression", len(photos))
+    results = in_photos("box regression", photos, in_photo)
     return {photo: _joined(own) for photo, own in zip(photos, results, strict=True) if own}
 
 

@@ -9,18 +9,16 @@ import jax
 import numpy as np
 
 from dpmjax._runtime.compilation import compiled
-from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.packing import packable
-from dpmjax._runtime.threads import progress
 from dpmjax.detection.scan import scan
 from dpmjax.detection.searcher import Searcher
 from dpmjax.detection.settings import settings_for
 from dpmjax.errors import InputError
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.io.files import naming
 from dpmjax.learning.codebook import principal_axes, sample_cells
 from dpmjax.learning.positives import rescored
+from dpmjax.learning.survey import in_photos
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.cascades import Stages, StarCascade
 from dpmjax.models.model import Model
@@ -74,7 +72,9 @@ def _record(model: Model, data: Dataset, axes: np.ndarray, lowest: float) -> lis
     projected = Model(flat, reach=model.reach, extra_octave=model.extra_octave)
     searcher, in_subspace = Searcher(model, settings), Searcher(projected, settings)
 
-    def in_photo(photo: Photo) -> list[Any]:
+    def in_photo(_: Photo, image: np.ndarray) -> list[Any]:
+        pieces = searcher.lay_out(image.shape)
+
         def visit(pyramid: Pyramid, index: int) -> Any:
             levels, [roots] = pieces[index].plan.levels, pieces[index].roots
             return searcher.hits(levels, searcher.search(pyramid, roots))
@@ -91,12 +91,9 @@ def _record(model: Model, data: Dataset, axes: np.ndarray, lowest: float) -> lis
             by_piece = np.split(kept, np.cumsum(list(map(len, found))))
             return {n: partial(compare, n, each[by_piece[n]]) for n, each in enumerate(found)}
 
-        with naming(photo.path):
-            image = photo.read()
-            pieces = searcher.lay_out(image.shape)
-            return scan(image, searcher.features, pieces, visit, revisit)
+        return scan(image, searcher.features, pieces, visit, revisit)
 
-    found = progress(on_all_hosts(in_photo, data.photos), "calibrating", len(data))
+    found = in_photos("calibrating", data.photos, in_photo)
     if not (pairs := [pair for photo in found for pair in photo]):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")
     return list(map(Placements.joined, zip(*pairs, strict=True)))

@@ -1,13 +1,17 @@
 """Looks over the photos before the long work, and leaves out those that cannot be used."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import area, clip_boxes
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.io.files import naming
 from dpmjax.io.labels.assembly import UNREADABLE
 from dpmjax.notes import counted, note
 
@@ -56,3 +60,15 @@ def readable(data: Dataset) -> Survey:
     kept = [dataclasses.replace(p, shape=shape) for p, shape in pairs if isinstance(shape, tuple)]
     errors = (each for each in shapes if isinstance(each, InputError))
     return Survey(data.with_photos(kept), [*note(UNREADABLE, errors)])
+
+
+def in_photos[Result](
+    what: str, photos: Sequence[Photo], visit: Callable[[Photo, np.ndarray], Result]
+) -> Iterable[Result]:
+    """Yields `visit(photo, its image)` in order, from all cores and hosts, with a progress bar."""
+
+    def named(photo: Photo) -> Result:
+        with naming(photo.path):
+            return visit(photo, photo.read())
+
+    return progress(on_all_hosts(named, photos), what, len(photos))

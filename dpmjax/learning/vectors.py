@@ -151,7 +151,7 @@ class Layout(abc.ABC):
 
     def _unflatten(self, geometry: AnyGeometry, vector: np.ndarray) -> Any:
         """Returns a component whose arrays share the vector's memory."""
-        zeros = geometry.zeros(self.features.channels)
+        zeros: Any = geometry.zeros(self.features.channels)
         likes = {name: getattr(zeros, name) for name in self.ARRAYS}
         pieces = np.split(vector, np.cumsum([like.size for like in likes.values()]))
         pairs = zip(likes.items(), pieces, strict=False)
