@@ -153,6 +153,10 @@ class Model:
         groups = itertools.groupby(zip(self.owners, self.components, strict=True), lambda p: p[0])
         return [Model([c for _, c in own], self.features, (self.classes[n],)) for n, own in groups]
 
+    def replace(self, **fields: Any) -> "Model":
+        """Is `dataclasses.replace`, in which type checkers would not know the classes' fields."""
+        return dataclasses.replace(self, **fields)
+
     def __getattr__(self, name: str) -> Any:
         if name not in _PER_CLASS:
             raise AttributeError(f"a Model has no attribute {name!r}")
