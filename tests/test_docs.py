@@ -1,6 +1,7 @@
 """Runs the code that the manual and the notebooks show."""
 
 import json
+import pkgutil
 import re
 from pathlib import Path
 
@@ -47,7 +48,10 @@ def test_the_examples_of_pure_functions_run(release5, monkeypatch):
     monkeypatch.chdir(release5("car").parent)
     page = (ROOT / "docs/api.md").read_text().split("## Pure functions")[1]
     names = {}
-    hierarchy, star, own = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    fixed, hierarchy, star, method, kind, own = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(fixed, names)
+    assert names["batch"].boxes.shape == (2, 100, 4) and len(names["first"])
+    assert np.isfinite(names["score"]) and names["gradient"].components[0].root.any()
     exec(hierarchy, names)
     score = sum(
         np.sum(getattr(names["component"], name) * getattr(names["features"], name))
@@ -56,6 +60,8 @@ def test_the_examples_of_pure_functions_run(release5, monkeypatch):
     assert float(score) == pytest.approx(float(names["found"].scores.max()), abs=1e-4)
     exec(star, names)
     assert (names["lower"] <= names["upper"]).all() and not len(names["scores"])
+    exec(method + kind, names)
+    assert len(names["faces"]) == 1 and 0.3 < names["shades"].level(0).mean() < 0.6
     exec(own, names)
     assert len(names["detections"]) == 3
     # Without springs or a bias, the score is linear in the maps alone.
@@ -77,6 +83,12 @@ def test_imports_point_up_the_table_of_folders():
         for path in (ROOT / "dpmjax" / folder).rglob("*.py"):
             imported = re.findall(r"^\s*from dpmjax\.(\w+)", path.read_text(), re.MULTILINE)
             assert not set(imported) & set(folders[rank + 1 :]), path
+
+
+def test_each_equation_leads_to_a_function():
+    table = (ROOT / "docs/architecture.md").read_text().split("## The equations")[1].split("##")[0]
+    names = re.findall(r"\| `([\w.]+)` \|", table)
+    assert len(names) >= 15 and all(callable(pkgutil.resolve_name(f"dpmjax.{n}")) for n in names)
 
 
 def test_links_lead_somewhere():

@@ -85,7 +85,9 @@ def check_four_devices():
     expected = list(dpmjax.detect_many(model, photos, **OPTIONS))
     with dpmjax.use_kernels("dense"):
         check_batch("star", "dtbb", sharded)
-        for found, alone in zip(dpmjax.detect_many(model, photos[:7], **OPTIONS), expected):
+        for found, alone in zip(
+            dpmjax.detect_many(model, photos[:7], **OPTIONS), expected[:7], strict=True
+        ):
             assert_same(found, alone)
 
 
@@ -232,7 +234,7 @@ def test_a_hierarchys_score_maps_match_brute_force():
 @pytest.mark.parametrize("family", ["hierarchy", "star"])
 def test_score_maps_have_gradients_in_weights_and_cells_and_map_over_models(family):
     shallow = Model([random_component(dpmjax.Geometry((2, 3), depth=2))])
-    model, (levels, pyramid) = random_star(2) if family == "star" else shallow, small_pyramid()
+    model, (levels, _) = random_star(2) if family == "star" else shallow, small_pyramid()
 
     def best(model, levels):
         return dpmjax.score_maps(model, small_pyramid(levels)[1])[0][0].scores.max()
