@@ -1,6 +1,9 @@
 """The options of detection, checked and completed with a model's defaults."""
 
+import copy
 import dataclasses
+import functools
+import functools
 import math
 from collections.abc import Callable
 from typing import TypedDict
@@ -12,6 +15,9 @@ from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
 from dpmjax.io.model_file import bundled_models
 from dpmjax.models.model import Model
 from dpmjax.search.methods import METHODS, Bounded, Method
+
+# Equal methods become one object that nobody else can change, so that they share their programs.
+_first_copy = functools.lru_cache(maxsize=256)(copy.copy)
 
 
 class Options(TypedDict, total=False):
@@ -69,7 +75,7 @@ def settings_for(model: Model, options: Options) -> Settings:
     own = {name: getattr(model, name) for name in ("threshold", "levels_per_octave", "min_size")}
     _check_ranges(own | plain)
     method = _method(model, given.pop("method", model.method), given.pop("error_probability", None))
-    settings = Settings(method, **own | given)
+    settings = Settings(_first_equal(method), **own | given)
     smallest = settings.min_size or min(model.native_heights)
     if settings.max_size is not None and settings.max_size < smallest:
         raise InputError(
@@ -77,6 +83,12 @@ def settings_for(model: Model, options: Options) -> Settings:
             f"{smallest:g} pixels: give a smaller min_size too"
         )
     return settings
+
+
+@functools.lru_cache(maxsize=64)
+def _first_equal(method: Method) -> Method:
+    """Spares compiling, since a bound `search` equals only that of the very same object."""
+    return method
 
 
 def _check_ranges(values: dict) -> None:
@@ -116,8 +128,8 @@ def _method(model: Model, given: str | Method, error_probability: float | None) 
             f"the {model.label} model has no thresholds for {method.name}: run `dpmjax calibrate`"
         )
     if error_probability is not None and isinstance(method, Bounded):
-        return dataclasses.replace(method, error_probability=float(error_probability))
-    return method
+        method = dataclasses.replace(method, error_probability=float(error_probability))
+    return _first_copy(method)
 
 
 def sizes_sought(model: Model, settings: Settings | None = None) -> str:
