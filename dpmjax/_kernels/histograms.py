@@ -66,7 +66,7 @@ def hog_of_ribbon(ribbon: Ribbon) -> jax.Array:
     return _normalise(_histograms(votes.reshape(-1, columns), size, STRIP_COLUMNS + 2))
 
 
-def cell_count[Size: (int, jax.Array)](pixels: Size, cell_size: int) -> Size:
+def cell_count[Size: (int, jax.Array, np.ndarray)](pixels: Size, cell_size: Size | int) -> Size:
     """Returns round(pixels / cell_size), with halves rounded up."""
     return (2 * pixels + cell_size) // (2 * cell_size)
 

@@ -35,7 +35,7 @@ def hoisted(function: Callable, *arrays: Any) -> tuple[Callable, list[jax.ShapeD
     made = [each for equation in old.eqns for each in equation.outvars if id(each) in starts]
     outputs = [*old.outvars, *(each for each in made if id(each) not in map(id, old.outvars))]
     # JAX pairs donated arguments with results of the same shape in their order.
-    ends = list({id(each): each for each in outputs if id(each) in starts}.values())
+    ends: list[Any] = list({id(each): each for each in outputs if id(each) in starts}.values())
     new = old.replace(
         invars=[*(starts[id(each)] for each in ends), *old.invars],
         outvars=outputs,

@@ -175,9 +175,9 @@ def plan_pyramid(
     whole = table([scales.image_shape(photo_shape, *name) for name in names], 2).astype(int)
     low, high = np.zeros_like(whole), whole
     if crop:
-        top, _, cell = sources[-1]
+        top, step, cell = sources[-1]
         zoom = table([cell << top - halvings for halvings, _ in names])[:, None]
-        to_the_end = crop.high >= cell_count(whole[names.index(sources[-1][:2])], cell)
+        to_the_end = crop.high >= cell_count(whole[names.index((top, step))], cell)
         low = (zoom * crop.low).clip(0, whole)
         high = np.where(to_the_end, whole, zoom * crop.high).clip(low, whole)
     depths = table([max(halvings - start, 0) for halvings, _ in names])
