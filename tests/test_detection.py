@@ -268,6 +268,23 @@ def test_a_bad_option_is_refused(person, options, cause):
         dpmjax.detect(person, noise(900, 900), **options)
 
 
+def test_a_method_is_told_apart_by_its_attributes(face, astronaut):
+    class Picky(dpmjax.Method):
+        def __init__(self, least):
+            self.least = least
+
+        def search(self, component, pyramid, roots, query):
+            descent = dpmjax.search.Descent.with_filters(component, pyramid, roots)
+            found = descent.step(0, descent.all_tiles, descent.start())
+            return found.replace(scores=jax.numpy.where(found.scores > self.least, 1.0, -np.inf))
+
+    method, image = Picky(-9), astronaut[:256, 100:356]
+    assert len(dpmjax.detect(face, image, method=method))
+    method.least = 9
+    assert not len(dpmjax.detect(face, image, method=method))
+    assert len(dpmjax.detect(face, image, method=Picky(-9)))
+
+
 def test_the_cascade_needs_calibration(person, camera):
     with pytest.raises(InputError, match="dpmjax calibrate"):
         dpmjax.detect(dataclasses.replace(person, cascade=None), camera, method="cf-cascade")

@@ -13,7 +13,7 @@ from dpmjax._runtime.devices import dense
 
 
 class FilterSet(NamedTuple):
-    """Filters [filters, 6, 6, channels] that all meet the same cells, and the CPU's form of them."""
+    """Filters [filters, 6, 6, channels] that all meet the same cells, also in the CPU's form."""
 
     weights: Array
     transformed: Array
@@ -25,7 +25,7 @@ class FilterSet(NamedTuple):
 
 
 def correlate_shared(filters: FilterSet, cells: Array, addresses: jax.Array) -> jax.Array:
-    """Applies all filters to the windows [n, height, width] of `fill_maps`, to [n, y, x, filters]."""
+    """Applies all filters to the windows [n, height, width] of `fill_maps`: [n, y, x, filters]."""
     if dense():
         return convolve(filters.weights, take(cells, addresses))
     return correlate_patches(filters.transformed, cells, addresses)

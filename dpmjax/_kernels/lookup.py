@@ -30,7 +30,7 @@ class RoundedTable(NamedTuple):
     def of(entries: Array) -> "RoundedTable":
         """Rounds a table so that no sum over a window overflows."""
         xp = namespace(entries)
-        steps = abs(entries).max(axis=2).sum(axis=(0, 1)).clip(min=1e-20) / _LARGEST_SUM
+        steps = xp.abs(entries).max(axis=2).sum(axis=(0, 1)).clip(min=1e-20) / _LARGEST_SUM
         # With all 256 rows, XLA can tell that a byte is in range, and drops its checks.
         spare = [(0, 0), (0, 0), (0, max(256 - entries.shape[2], 0)), (0, 0)]
         return RoundedTable(xp.pad(xp.round(entries / steps).astype(np.int16), spare), steps)
@@ -69,7 +69,7 @@ def nearest_codewords(codebook: jax.Array, cells: jax.Array) -> tuple[jax.Array,
     return codes.astype(np.min_scalar_type(words - 1)), errors
 
 
-def gathered(values: jax.Array, addresses: jax.Array) -> jax.Array:
+def gathered(values: Array, addresses: jax.Array) -> jax.Array:
     """Returns a copy of the values at some addresses."""
     return settled(take(values, addresses))
 
@@ -96,7 +96,7 @@ def lookup_own(entries: Array, codes: jax.Array, addresses: jax.Array) -> jax.Ar
 def correlate_channel(weights: Array, values: jax.Array) -> jax.Array:
     """Correlates `weights` [rows, columns, filters] with one channel [..., h, w]."""
     rows, columns, filters = weights.shape
-    terms = zip(_shifts(values, rows, columns), weights.reshape(-1, filters), strict=True)
+    terms = zip(_shifts(values, rows, columns), jnp.reshape(weights, (-1, filters)), strict=True)
     return interleaved_sum([shifted[..., None] * weight for shifted, weight in terms])
 
 

@@ -20,7 +20,7 @@ TILE = 2**TILE_DEPTH
 PATCHES_PER_TILE = (TILE // PATCH) ** 2
 _PATCHES_PER_CHUNK = 8
 
-# From the addresses of cells [n, side + 5, side + 5] to values [n, side, side, filters] of each map.
+# From cells' addresses [n, side + 5, side + 5] to values [n, side, side, filters] of each map.
 Kernel = Callable[[jax.Array], tuple[jax.Array, ...]]
 
 
@@ -33,7 +33,7 @@ class Map:
     tiles: Tiles
 
     def read(self, level: jax.Array, y: jax.Array, x: jax.Array, filters: jax.Array) -> jax.Array:
-        """Returns [rows, columns, ...], given `y` [rows, ...], `x` [columns, ...] and [...] each."""
+        """Returns [rows, columns, ...] for `y` [rows, ...], `x` [columns, ...] and [...] each."""
         width = self.values.shape[-1]
         down, across = slot_terms(self.tiles, self.values.shape[1], level, y, x)
         down, across = settled((down * width + filters, across * width))

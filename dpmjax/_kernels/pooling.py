@@ -51,7 +51,7 @@ def max_plus(values: jax.Array, costs: Sequence[Array], axis: int) -> jax.Array:
 
 
 def halved_windows(values: jax.Array, side: int) -> jax.Array:
-    """Cuts [k, rows, columns, n] into squares at every second place: [k, side, side, squares * n]."""
+    """Cuts [k, rows, columns, n] to squares at every second place: [k, side, side, the rest]."""
     span = values.shape[1] - side + 1
     rows = jnp.stack([values[:, y : y + span : 2] for y in range(side)], axis=1)
     squares = jnp.stack([rows[:, :, :, x : x + span : 2] for x in range(side)], axis=2)
@@ -107,7 +107,8 @@ def sliding_best(
     down, across, costs, barred = settled((down, across, costs, barred))
     taps = [slice(tap, tap + 2 * TILE - 1, 2) for tap in range(len(costs[0]))]
     by_row = reduce(jnp.maximum, (
-        take(values, down[..., None] + across[:, None, tap]) - (cost + barred[1][:, None, tap, None])
+        take(values, down[..., None] + across[:, None, tap])
+        - (cost + barred[1][:, None, tap, None])
         for tap, cost in zip(taps, costs[1], strict=True)
     ))  # fmt: skip
     by_row = jax.lax.optimization_barrier(by_row - barred[0][..., None, None])

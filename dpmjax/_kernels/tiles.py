@@ -107,7 +107,7 @@ class Tiles:
         return self.tiling.capacity
 
     def slots(self, entry: int, first: Array, last: Array) -> np.ndarray:
-        """Numbers a level's places from `first` to `last` [2], as in an array [tiles, side, side]."""
+        """Numbers a level's places from `first` to `last` [2], as in [tiles, side, side]."""
         places = np.mgrid[first[0] : last[0] + 1, first[1] : last[1] + 1]
         (row, column), (y, x) = np.divmod(places - self.origin[entry, :, None, None], self.side)
         tile = self.tiling.first[entry] + column * self.tiling.shape[entry, 0] + row
@@ -138,7 +138,7 @@ class Storage(NamedTuple):
     outside: int
 
     def addresses(self, level: Array, corner: Array, shape: tuple[int, ...]) -> Array:
-        """Returns those [..., rows, columns] of windows, given their levels and corners [..., 2]."""
+        """Returns those [..., rows, columns] of windows at some levels and corners [..., 2]."""
         return self.joined(*self.terms(level, corner, shape))
 
     def terms(self, level: Array, corner: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -65,7 +65,7 @@ def padded(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> Pad
 
 @functools.lru_cache(maxsize=256)
 def _usual_room(rung: int, targets: tuple[Target, ...], sampling: Sampling) -> np.ndarray:
-    """Returns the pixels and capacities of a photo of 2^(rung / 2) times 640 x 480, either way up."""
+    """Returns the pixels and capacities of 2^(rung / 2) times 640 x 480, either way up."""
     short, long = (math.ceil(side * 2 ** (rung / 4)) for side in (480, 640))
     both = [capacities(plan_whole(s, targets, sampling)) for s in ((short, long), (long, short))]
     return np.array([short * long, *np.max(both, axis=0)])

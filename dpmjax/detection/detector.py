@@ -122,7 +122,7 @@ def detect_in_pyramid(
     chex.assert_rank(pyramid.cells, 2)
     if options.get("levels_per_octave") is not None:
         raise InputError("levels_per_octave is the pyramid's own: give it to what makes that")
-    if not np.isfinite(pyramid.cells).all():
+    if not np.isfinite(np.asarray(pyramid.cells)).all():
         raise InputError("the pyramid's features must be finite")
     levels, pyramid = jax.device_get(pyramid.levels), jax.device_put(pyramid)
     shape = image_shape or tuple((levels.grid[0] * levels.cell_size[0]).tolist())

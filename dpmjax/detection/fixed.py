@@ -15,11 +15,11 @@ from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.finder import Finder
 from dpmjax.detection.layout import Sampling, Target, needed_levels
-from dpmjax.detection.searcher import grouped, searcher_for
+from dpmjax.detection.searcher import Searcher, grouped, searcher_for
 from dpmjax.detection.settings import Options, settings_for
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
-from dpmjax.features.plan import Plan, Shape, check_size
+from dpmjax.features.plan import Plan, check_size
 from dpmjax.features.pyramid import build_pyramid
 from dpmjax.io.model_file import ModelLike, as_model
 
@@ -49,9 +49,9 @@ def detect_fixed(
     if not all(type(each) is int and each >= 1 for each in (max_detections, max_candidates)):
         raise InputError("max_detections and max_candidates must be whole numbers from 1")
     searchers = [searcher_for(e, settings_for(e, options)) for e in as_model(model).split()]
-    found = {}
+    found: dict[Searcher, Detections] = {}
     for sampling, group in grouped(searchers):
-        tables = plan_whole(image.shape[:2], tuple(each.target for each in group), sampling)
+        tables = plan_whole(image.shape, tuple(each.target for each in group), sampling)
         encoders = {each.encoding: each.encoder for each in group if each.encoder}
         stages = partial(
             _detect,
@@ -66,9 +66,11 @@ def detect_fixed(
     return merge([each.named(found[each]) for each in searchers], max_detections)
 
 
-def plan_whole(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> Tables:
+def plan_whole(
+    image_shape: tuple[int, ...], targets: tuple[Target, ...], sampling: Sampling
+) -> Tables:
     """Plans one pyramid with all the levels that some targets need, and no room to spare."""
-    check_size(shape)
+    check_size(shape := (image_shape[0], image_shape[1]))
     levels = needed_levels(shape, targets) or {0}
     check_size(sampling.image_shape(shape, min(levels)), " once enlarged, and is taken whole")
     plan = sampling.plan(shape, levels)

@@ -81,7 +81,7 @@ def score_maps(
             roots = target.roots(levels, [levels.number.tolist()] * len(target.geometries))
         else:
             chex.assert_shape(image, (None, None, 3))
-            plan, [roots] = plan_whole(image.shape[:2], (target,), sampling)
+            plan, [roots] = plan_whole(image.shape, (target,), sampling)
             if (key := (sampling, plan.levels.number.tobytes())) not in pyramids:
                 photo = pack_photo(image, math.prod(image.shape[:2]))
                 pyramids[key] = jax.jit(build_pyramid)(model.features, photo, plan)
@@ -106,7 +106,7 @@ def _slots(levels: Levels, roots: Tiles | Sites) -> list[dict[int, ScoreMap]]:
             (roots.origin + roots.extent - 1)[:, None],
         )
     views: list[dict[int, ScoreMap]] = [{} for _ in range(first.shape[1])]
-    for entry, view in np.argwhere((last >= first).all(axis=2)):
+    for entry, view in np.argwhere((last >= first).all(axis=2)).tolist():
         slots = tiles.slots(entry, first[entry, view], last[entry, view])
         place = tuple(first[entry, view].tolist()), float(levels.cell_size[entry])
         views[view][int(levels.number[entry])] = ScoreMap(slots, slots, *place)

@@ -96,7 +96,7 @@ def _paste(
         crop.plan.images,
         crop.plan.level_images[0],
     )
-    image = image_in(np.asarray(buffer), int(images.offset[own]), tuple(images.shape[own]))
+    image = image_in(np.asarray(buffer), int(images.offset[own]), tuple(images.shape[own].tolist()))
     y, x = corner - CELL_SIZE * crop.plan.levels.origin[0]
     target[...] = image[y : y + len(target), x : x + target.shape[1]]
     del image  # JAX reuses no buffer that NumPy still sees.

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import functools
 import math
 from collections.abc import Callable
 from typing import TypedDict

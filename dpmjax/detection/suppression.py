@@ -84,23 +84,11 @@ def choose(
         The indices [up to most] of the kept boxes, best first; their boxes; and how many were kept.
         With NumPy's arrays there are no unused rows.
     """
-    xp, count = namespace(boxes, scores), len(scores)
     # Ties go by position, so that the result does not depend on how the pyramid was split.
-    order = xp.lexsort((*boxes.T, -scores))
-    if xp is jnp:
-        ranks, voted, kept = _choose(boxes[order], scores[order], threshold, overlap, margin, most)
-        return order[ranks], voted, kept
-    if not (scores > threshold).any():
-        return order[:0], boxes[:0], np.zeros((), np.int32)
-    slots = 1024
-    while slots < count:  # So that few programs are compiled.
-        slots *= 16
-    ranked, padded = np.zeros((slots, 4), np.float32), np.full(slots, -np.inf, np.float32)
-    ranked[:count], padded[:count] = boxes[order], scores[order]
-    ranks, voted, kept = map(
-        np.asarray, _compiled(ranked, padded, threshold, overlap, margin, slots)
-    )
-    return order[ranks[: min(kept, most)]], voted[: min(kept, most)].copy(), kept
+    order = namespace(boxes).lexsort((*boxes.T, -scores))
+    run = _choose if isinstance(boxes, jax.Array) else _choose_from_host
+    ranks, voted, kept = run(boxes[order], scores[order], threshold, overlap, margin, most)
+    return order[ranks], voted, kept
 
 
 def vote(boxes: jax.Array, scores: jax.Array, kept: jax.Array, margin: Array) -> jax.Array:
@@ -146,3 +134,18 @@ def _choose(
 
 
 _compiled = compiled(_choose, static_argnames="most")
+
+
+def _choose_from_host(
+    boxes: Array, scores: Array, threshold: Array, overlap: Overlap, margin: Array | None, most: int
+) -> tuple[Array, Array, Array]:
+    """Pads the boxes to one of a few lengths, so that few programs are compiled."""
+    if not (scores > threshold).any():
+        return np.zeros(0, int), boxes[:0], np.zeros((), int)
+    slots = 1024
+    while slots < len(scores):
+        slots *= 16
+    rows, padded = np.zeros((slots, 4), np.float32), np.full(slots, -np.inf, np.float32)
+    rows[: len(scores)], padded[: len(scores)] = boxes, scores
+    ranks, voted, kept = map(np.asarray, _compiled(rows, padded, threshold, overlap, margin, slots))
+    return ranks[:most][:kept], voted[:most][:kept].copy(), kept

@@ -4,7 +4,7 @@ Each cell h is replaced by its nearest codeword C. A filter's score is then abou
 entries, and the lengths of the errors e = h - C say how wrong that sum can be.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -32,20 +32,21 @@ class Quantised(NamedTuple):
     errors: jax.Array
 
 
-class LookupTable[Entries: (Array, RoundedTable)](NamedTuple):
+class LookupTable(NamedTuple):
     """What the bounds need of some filters, with the filters as the last axis.
 
     Attributes:
-        scores: [rows, columns, K, filters] each filter cell's product with each codeword.
+        scores: [rows, columns, K, filters] each filter cell's product with each codeword, as an
+            array or a `RoundedTable`.
         energies: [rows, columns, filters] each filter cell's squared length.
         channels: [] the length F of a cell.
     """
 
-    scores: Entries
+    scores: Any
     energies: Array
     channels: Array
 
-    def rounded(self: "LookupTable[Array]") -> "LookupTable[RoundedTable]":
+    def rounded(self) -> "LookupTable":
         """Returns the table that a star's searches use, which widen their bounds by as much."""
         return LookupTable(RoundedTable.of(self.scores), self.energies, self.channels)
 
@@ -76,7 +77,7 @@ def quantise_pyramid(codebook: Array, pyramid: Pyramid) -> Quantised:
     return map_rows(lambda rows: quantise(codebook, rows), cells, used, _CELLS_PER_CHUNK)
 
 
-def lookup_table(codebook: Array, filters: Array) -> LookupTable[Array]:
+def lookup_table(codebook: Array, filters: Array) -> LookupTable:
     """Tabulates Π[k, y] = ⟨C_k, w[y]⟩ (Eq. 3) for filters [filters, rows, columns, channels]."""
     chex.assert_shape(filters, (None, None, None, codebook.shape[1]))
     xp = namespace(codebook, filters)

@@ -85,7 +85,7 @@ class Descent(NamedTuple):
         return found
 
     def step(self, depth: int, alive: jax.Array, found: Placements) -> Placements:
-        """Places the filters of one depth for the hypotheses `alive` [slots], and prunes the rest."""
+        """Places one depth's filters for the hypotheses `alive` [slots], and prunes the rest."""
         geometry, own = self.component.geometry, parts_at(depth)
 
         def place(slots: jax.Array) -> tuple[jax.Array, jax.Array]:

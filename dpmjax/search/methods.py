@@ -15,7 +15,7 @@ from dpmjax.scoring.filters import project_pyramid
 from dpmjax.search.cf import search_cf
 from dpmjax.search.cf_bounds import search_cf_bounds
 from dpmjax.search.exact import EXACT_TILE, rescore_exact, search_exact
-from dpmjax.search.placements import Placements, Query
+from dpmjax.search.placements import Placements
 from dpmjax.search.roots import Region, plan_roots
 from dpmjax.search.stars.bank import Bank, Filters, pack_star
 from dpmjax.search.stars.cascade import search_cascade_bounds, search_cascade_pca
@@ -27,29 +27,34 @@ from dpmjax.search.stars.sites import plan_sites
 Encoder = tuple[Callable[[Array, Pyramid], Any], np.ndarray]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Method:
-    """A way to search with a hierarchy. Its fields are its settings, and it must be hashable.
+    """A way to search with a hierarchy. Its other attributes are its settings, all hashable.
 
     Attributes:
         name: What messages and reports call it. By default, its class's name.
         family: The family of models that it searches.
         calibrated: Whether it needs the model's cascade.
         rescored: How many of a photo's best hypotheses then get their parts placed exactly.
+        search: Takes one item of `weights`, a pyramid, one item of `plan` and a `Query`, and
+            returns `Placements`. A subclass defines it, in pure JAX.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "own"
     family: ClassVar[str] = "hierarchy"
     calibrated: ClassVar[bool] = False
     rescored: ClassVar[int] = 0
+    search: ClassVar[Callable[..., Placements]]
     rescore: ClassVar[Callable[..., Placements]] = staticmethod(rescore_exact)
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
 
-    def search(self, weights: Any, pyramid: Pyramid, roots: Any, query: Query) -> Placements:
-        """Searches with one item each of `weights` and of `plan`. It must be pure JAX."""
-        raise NotImplementedError
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
 
     def weights(self, model: Model) -> list[Any]:
         """Returns the weights for each call of `search`: a hierarchy's views, one by one."""
@@ -78,7 +83,6 @@ class Method:
         ]
 
 
-@dataclasses.dataclass(frozen=True)
 class StarMethod(Method):
     """A way to search with a mixture of stars, all of whose components go through one call."""
 
@@ -96,7 +100,7 @@ class StarMethod(Method):
         return [plan_sites(geometries, levels, regions, pixels)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bounded(Method):
     """A method that looks scores up, and trusts bounds that fail with a chance of at most p_e."""
 
@@ -181,7 +185,7 @@ class Dtbb(StarMethod):
     search = staticmethod(search_dtbb)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class DtbbBounds(Bounded, StarMethod):
     """`dtbb` on bounds. It adds up nine intervals where others form one, so its p_e is larger."""
 

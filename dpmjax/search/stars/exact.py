@@ -98,7 +98,7 @@ def star_maps(bank: Bank, pyramid: Pyramid, sites: Sites) -> jax.Array:
         window = all_windows(scene, rows)
         # The best places are constant near the weights, so gradients need not follow the search.
         gain, place = best_place(*jax.lax.stop_gradient((parts, window)))
-        own = parts.read(window.level, *place.T[:, None], window.filter)[0, 0]
+        own = parts.read(window.level, place[None, :, 0], place[None, :, 1], window.filter)[0, 0]
         cost = jnp.where(
             gain > -jnp.inf, window.springs.cost(place - window.anchor).sum(1), jnp.inf
         )

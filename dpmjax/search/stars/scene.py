@@ -82,7 +82,7 @@ class Batch(NamedTuple):
     corner: jax.Array
     valid: jax.Array
 
-    def read(self, values: Map, level: jax.Array, shift: jax.Array, filters: Array) -> jax.Array:
+    def read(self, values: Map, level: jax.Array, shift: Array, filters: Array) -> jax.Array:
         """Returns [8, 8, ..., tiles] for `filters` [...] at `shift` [..., 2] from each root."""
         steps = jnp.arange(TILE).reshape(-1, *[1] * shift.ndim)
         y, x = (self.corner[:, axis] + shift[..., axis, None] + steps for axis in (0, 1))
@@ -154,7 +154,7 @@ class Scene(NamedTuple):
     def sum_blocks(
         self, components: jax.Array, term: Callable[[jax.Array], jax.Array], start: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Adds `term(blocks)` over the roots of some components. Also returns how many terms ran."""
+        """Adds `term(blocks)` over the roots of some components. Also counts the terms."""
         first, end = (take(self.bank.first_blocks, components + shift) for shift in (0, 1))
 
         def add(number: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple:

@@ -99,7 +99,7 @@ def bound_windows(
 def bound_nodes(
     scene: Scene, trees: PartTrees, depth: int, threshold: Array, rows: Candidates, live: jax.Array
 ) -> tuple[Candidates, jax.Array]:
-    """Returns squares of roots with `bound_windows` of all parts, and which can reach `threshold`."""
+    """Applies `bound_windows` to all parts, and tells which squares can reach `threshold`."""
     parts, needed = scene.bank.parts, _of_component(scene, threshold, rows) - ROUNDING
 
     def with_gains(mu: jax.Array) -> Candidates:
