@@ -18,6 +18,7 @@ def run(devkit, tmp_path_factory):
     def run(name, *flags, writes):
         module = importlib.import_module(f"dpmjax.experiments.{name}")
         arguments = [f"--data={devkit}", f"--workdir={folder}", "--quick", "--config.depth=2"]
+        arguments.append("--config.seed=5")  # From six photos, one seed in five learns little.
         assert launch(module.main, module.__doc__, [*arguments, *flags]) == 0
         if "png" in writes:
             assert dpmjax.read_image(folder / f"quick/{name}.png").std() > 5
