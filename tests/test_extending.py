@@ -9,15 +9,15 @@ import pytest
 
 import dpmjax
 from dpmjax import InputError, Model, TrainConfig
-from dpmjax.learning import Task, trainer, warp_positives
+from dpmjax.learning import Task, trainer
+from dpmjax.learning.codebook import principal_axes
+from dpmjax.learning.vectors import HierarchyLayout
 from dpmjax.learning.workdir import train_in
 from dpmjax.search import METHODS, Descent
 from tests.test_training import SMALL
 
 QUICK = dataclasses.replace(SMALL, depth=2, rounds=1, c=0.02, box_regression=False)
 STAR = dataclasses.replace(QUICK, family="star", parts=2, root_rounds=0, latent_folds=1)
-# So few channels need more cells, and more mining.
-LARGER = {"root_rows": 5, "root_columns": 5, "c": 0.05, "mining_steps": 4}
 
 
 class Contrasts(dpmjax.Features):
@@ -62,7 +62,9 @@ def test_an_extension_takes_under_forty_lines(extension):
 def test_own_features_and_an_own_search_train_resume_save_load_and_detect(
     data, unseen, tmp_path, monkeypatch, capsys
 ):
-    config = dataclasses.replace(QUICK, features=Contrasts(), inference=Beam(), **LARGER)
+    # So few channels need more cells, and more mining.
+    config = dataclasses.replace(QUICK, root_rows=5, root_columns=5, c=0.05, mining_steps=4)
+    config = dataclasses.replace(config, features=Contrasts(), inference=Beam())
     methods, searcher = set(), Task.searcher
 
     def watched(*arguments):
@@ -92,19 +94,20 @@ def test_own_features_and_an_own_search_train_resume_save_load_and_detect(
     assert min(beam.curve.ap, cf.curve.ap) > 0.75 and beam.work < cf.work
 
 
-def test_a_star_and_its_pca_take_fewer_than_six_channels(data, unseen):
-    config = dataclasses.replace(STAR, **LARGER)
-    model = dpmjax.train(data, "flag", config, features=Contrasts(), quiet=True)
-    axes = model.cascade.axes
-    assert len(model.components) == 1 and axes.shape == (4, 6)
-    np.testing.assert_allclose(axes @ axes.T, np.eye(4), atol=1e-5)
-    assert dpmjax.evaluate(model, unseen, method="cascade-pca", threshold=-0.9).ap > 0.75
+@pytest.mark.parametrize("channels", [1, 4, 9])
+def test_the_pca_takes_any_channels_and_keeps_the_outside_cell(channels):
+    random = np.random.default_rng(0)
+    outside = random.normal(size=channels)
+    axes = principal_axes(random.random((50, channels)), outside)
+    np.testing.assert_allclose(axes.T @ axes, np.diag(np.arange(6) < channels), atol=1e-5)
+    np.testing.assert_allclose(axes @ axes.T @ outside, outside, atol=1e-4)
 
 
-def test_features_that_the_cache_cannot_hold_are_refused(data):
-    task = Task.of(data, "flag", dataclasses.replace(QUICK, features=Contrasts(1e9)))
+def test_features_that_the_cache_cannot_hold_are_refused():
+    layout = HierarchyLayout((dpmjax.Geometry((1, 1), depth=1),), "none", Contrasts())
+    pyramid = dpmjax.pyramid_from_levels({0: np.full((3, 3, 4), 1e6)})
     with pytest.raises(InputError, match="contrasts features must be finite"):
-        warp_positives(task, task.new_cache())
+        layout.vectors(pyramid, 0, np.zeros(1, int), np.ones((1, 1, 2), int))
 
 
 @pytest.fixture(scope="module", params=[QUICK, STAR], ids=["hierarchy", "star"])

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 import dpmjax
 from dpmjax.detection.boxes import iou
-from dpmjax.detection.suppression import vote
+from dpmjax.detection.suppression import _ROUNDING, vote
 from dpmjax.learning.calibration import unpruned, with_probabilities
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.regression import ridge
@@ -52,7 +52,8 @@ def test_voting_equals_the_obvious_loop(seed, margin):
     expected = boxes[kept]
     for box, score in zip(expected, scores[kept], strict=True):
         floor = max(score - margin, -1.3)
-        weights = (np.minimum(scores, score) - floor).clip(0) * (iou(boxes, box[None])[:, 0] > 0.5)
+        near = iou(boxes, box[None])[:, 0] > 0.5 + _ROUNDING
+        weights = (np.minimum(scores, score) - floor).clip(0) * near
         if weights.any():
             box[:] = weights @ boxes / weights.sum()
     np.testing.assert_allclose(VOTE(boxes, scores, kept, np.float32(margin)), expected, atol=1e-4)
