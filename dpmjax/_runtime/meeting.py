@@ -36,9 +36,6 @@ class _Link:
             raise ConnectionError("it is not dpmjax")
         return self._read(length)
 
-    def close(self) -> None:
-        self.socket.close()
-
     def _read(self, length: int) -> bytes:
         content = bytearray()
         while len(content) < length:
@@ -93,7 +90,7 @@ class Meeting:
     def close(self) -> None:
         """Leaves, which tells the others."""
         while self._links:
-            self._links.popitem()[1].close()
+            self._links.popitem()[1].socket.close()
 
     def _listen(self) -> None:
         try:
@@ -128,7 +125,7 @@ class Meeting:
                 index, processes = map(int, link.receive(100).partition(_GREETING)[2].split())
                 link.socket.settimeout(None)
             except (OSError, ValueError):
-                link.close()  # Something else has found the port.
+                link.socket.close()  # Something else has found the port.
                 continue
             self._links[index if index in missing else -1] = link
             if processes != self.processes:

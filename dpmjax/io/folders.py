@@ -8,8 +8,6 @@ from dpmjax.io.drawings import is_drawn_copy
 from dpmjax.io.images import IMAGE_SUFFIXES
 from dpmjax.notes import Note, note
 
-SKIPPED_DRAWINGS = "# drawing[/s] that dpmjax made [is/are] skipped"
-
 
 def is_photo(path: Path) -> bool:
     """Tells by its ending whether a file is a photo. Our own drawings are not."""
@@ -24,5 +22,5 @@ def skipped(files: Iterable[Path], reason: str) -> list[Note]:
         (drawings if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
     endings = collections.Counter(path.suffix.lower() or "with no ending" for path in others)
     counts = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(12))
-    template = f"# file[/s] [is/are] skipped as {reason} ({counts})"
-    return note(template, others) + note(SKIPPED_DRAWINGS, drawings)
+    notes = note(f"# file[/s] [is/are] skipped as {reason} ({counts})", others)
+    return notes + note("# drawing[/s] that dpmjax made [is/are] skipped", drawings)

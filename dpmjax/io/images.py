@@ -82,8 +82,7 @@ def read_header(path: PathLike) -> Header:
         bare = image.format == "PNG" and not re.search(
             rb"eXIf|Raw profile type exif|XML:com.adobe.xmp", Path(path).read_bytes()
         )
-        tag = 1 if bare else _orientation_tag(image)
-        orientation = _ORIENTATIONS[tag][0] if tag in _ORIENTATIONS else Orientation()
+        orientation = Orientation() if bare else _orientation(image)[0]
         # Pillow turns a TIFF itself, and reports the size that results.
         swapped = orientation.swapped and image.format != "TIFF"
         return Header(image.size if swapped else (image.height, image.width), orientation)
@@ -153,12 +152,12 @@ def _heic_formats() -> tuple[str, ...]:
     return "AVIF", "HEIF"
 
 
-def _orientation_tag(image: Image.Image) -> int:
+def _orientation(image: Image.Image) -> tuple[Orientation, Image.Transpose | None]:
     """Reads this one tag, since cameras get the others wrong. A viewer ignores one that is bad."""
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError, OverflowError, struct.error):
-        return 1
+        return _ORIENTATIONS[int(image.getexif()[ExifTags.Base.Orientation])]
+    except (KeyError, SyntaxError, ValueError, TypeError, OverflowError, struct.error):
+        return Orientation(), None
 
 
 def _with_end_marker(path: Path) -> np.ndarray | None:
@@ -175,7 +174,7 @@ def _pixels(image: Image.Image) -> np.ndarray:
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range: save it with 8 or 16 bits")
     image.load()  # This turns a TIFF, and drops its tag.
-    orientation, turn = _ORIENTATIONS.get(_orientation_tag(image), (Orientation(), None))
+    orientation, turn = _orientation(image)
     if image.mode.startswith("I"):
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     height, width = image.size if orientation.swapped else image.size[::-1]
@@ -188,9 +187,8 @@ def _pixels(image: Image.Image) -> np.ndarray:
         band = image.crop(box) if rows < height else image
         band = band if turn is None else band.transpose(turn)
         if band.has_transparency_data:
-            band = Image.alpha_composite(
-                Image.new("RGBA", band.size, "white"), band.convert("RGBA")
-            )
+            white = Image.new("RGBA", band.size, "white")
+            band = Image.alpha_composite(white, band.convert("RGBA"))
         shown[:] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
     return pixels
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from dpmjax.errors import InputError
@@ -21,10 +22,9 @@ from dpmjax.io.formats import (
     yolo,
     yolo_splits,
 )
-from dpmjax.io.labels import names
+from dpmjax.io.labels import grouping, names
 from dpmjax.io.labels.assembly import assemble
 from dpmjax.io.labels.entries import Entry, Reading, Splits
-from dpmjax.io.labels.grouping import file_for_each_photo, own_entry, split_folder
 from dpmjax.io.labels.inventory import Inventory
 from dpmjax.io.labels.pairing import Place
 from dpmjax.notes import note
@@ -37,20 +37,19 @@ CALIBRATION_SPLITS = ("val", *TRAINING_SPLITS)
 
 # Of two formats that lie equally deep in a folder, the earlier is read.
 _READERS: dict[str, Callable[[Inventory, list[Path]], Splits]] = {
-    "dlib": dlib.splits,
+    "dlib": partial(grouping.file_for_each_split, read=dlib.read),
     "CVAT": cvat.splits,
     "COCO": coco.splits,
-    "VOC": voc.loose_splits,
+    "VOC": partial(grouping.plain_files, fill=voc.fill),
     "PASCAL": pascal_text.splits,
     "YOLO": yolo.loose_splits,
-    "LabelMe": labelme.splits,
-    "Label Studio": label_studio.splits,
-    "CSV": tensorflow_csv.splits,
+    "LabelMe": partial(grouping.plain_files, fill=labelme.fill),
+    "Label Studio": partial(grouping.file_for_each_split, read=label_studio.read),
+    "CSV": partial(grouping.file_for_each_split, read=tensorflow_csv.read),
 }
 # Of these, it is the one with the most files.
 _FILE_FOR_EACH_PHOTO = ("VOC", "PASCAL", "YOLO", "LabelMe")
 FORMATS = "VOC, COCO, YOLO, CVAT, LabelMe, Label Studio, TensorFlow's CSV, dlib or INRIA"
-_NO_LABELS = "no labels"
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _SHOWN_AS = {"training": "train", "testing": "test", "valid": "val", "validation": "val"}
 
@@ -157,7 +156,7 @@ def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
     def remoteness(kind: str) -> float:
         # Any table of numbers looks like YOLO's labels, but is not named like a photo.
         if kind == "YOLO" and len(labels) > 1:
-            matches, _ = inventory.pair(list(map(own_entry, labels[kind])))
+            matches, _ = inventory.pair(list(map(grouping.own_entry, labels[kind])))
             if not any(match.photos for match in matches):
                 return math.inf
         folders = {inventory.folders_of(file) for file in labels[kind]}
@@ -169,7 +168,7 @@ def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
         return list(_READERS).index("VOC"), -len(labels[kind])
 
     def split_folders(kind: str) -> set[str | None]:
-        return {split_folder(inventory, file) for file in labels[kind]}
+        return {grouping.split_folder(inventory, file) for file in labels[kind]}
 
     kinds = [kind for kind in _READERS if kind in labels]
     devkit = voc.devkit_splits(inventory) if "VOC" in kinds or not kinds else {}
@@ -177,7 +176,7 @@ def _recognised(inventory: Inventory) -> tuple[str, Splits, list[str]]:
         kind = "VOC" if devkit else "YOLO"
         return kind, splits, [each for each in kinds if each != kind]
     if not kinds:
-        return _NO_LABELS, _without_labels(inventory), []
+        return "no labels", _without_labels(inventory), []
     read, *others = sorted(kinds, key=lambda kind: (remoteness(kind), rank(kind)))
     if not (splits := _READERS[read](inventory, labels[read])):
         raise InputError("it lists no photos")
@@ -213,7 +212,7 @@ def _without_labels(inventory: Inventory) -> Splits:
         reading.notes.add(f"no label file of {FORMATS} was found for # photo[/s]", *entries)
         return reading
 
-    return file_for_each_photo(inventory, photos, read)
+    return grouping.file_for_each_photo(inventory, photos, read)
 
 
 def _present(splits: Splits) -> tuple[str, ...]:

@@ -5,18 +5,12 @@ from xml.etree.ElementTree import Element
 
 from dpmjax.io.dataset import UNNAMED
 from dpmjax.io.labels import parsing
-from dpmjax.io.labels.entries import Entry, Reading, Splits
-from dpmjax.io.labels.grouping import file_for_each_split
-from dpmjax.io.labels.inventory import Inventory
+from dpmjax.io.labels.entries import Entry, Reading
 from dpmjax.io.labels.parsing import flag, number
 
 
-def splits(inventory: Inventory, files: list[Path]) -> Splits:
-    """Makes a split of each file."""
-    return file_for_each_split(inventory, files, _read)
-
-
-def _read(path: Path) -> Reading:
+def read(path: Path) -> Reading:
+    """Reads the images that one file lists."""
     # imglab always declares ISO-8859-1, but writes the system's own bytes.
     encoding = "utf-8" if parsing.is_utf8(parsing.read_annotation(path)) else None
     listed = parsing.read_xml(path, encoding).iterfind("images/image")

@@ -8,9 +8,7 @@ from urllib.parse import unquote
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED, Box
 from dpmjax.io.labels import names, parsing
-from dpmjax.io.labels.entries import Entry, Reading, Splits
-from dpmjax.io.labels.grouping import file_for_each_split
-from dpmjax.io.labels.inventory import Inventory
+from dpmjax.io.labels.entries import Entry, Reading
 from dpmjax.io.labels.parsing import number, records
 
 Region = dict[str, Any]
@@ -18,12 +16,8 @@ Region = dict[str, Any]
 _SEVERAL = "# photo[/s] [has/have] several annotations, of which the ground truth or last counts"
 
 
-def splits(inventory: Inventory, files: list[Path]) -> Splits:
-    """Makes a split of each file."""
-    return file_for_each_split(inventory, files, _read)
-
-
-def _read(path: Path) -> Reading:
+def read(path: Path) -> Reading:
+    """Reads one file of tasks."""
     entries: dict[str, Entry] = {}
     for position, task in enumerate(records(parsing.read_json(path), "the file"), 1):
         name = _photo_name(task) or f"task {position}"

@@ -1,24 +1,18 @@
 """Reads LabelMe's JSON: a file of shapes for each photo."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED
-from dpmjax.io.labels import grouping, parsing
-from dpmjax.io.labels.entries import Entry, Splits
-from dpmjax.io.labels.inventory import Inventory
+from dpmjax.io.labels import parsing
+from dpmjax.io.labels.entries import Entry
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 
-def splits(inventory: Inventory, files: list[Path]) -> Splits:
-    """Goes by the names of the folders."""
-    return grouping.plain_files(inventory, files, _fill)
-
-
-def _fill(entry: Entry) -> None:
+def fill(entry: Entry) -> None:
+    """Reads an entry's file into it."""
     content = parsing.read_json(entry.source)
     if not isinstance(content, dict) or "shapes" not in content:
         raise InputError('not LabelMe\'s JSON: there is no list of "shapes"')

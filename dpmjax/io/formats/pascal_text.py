@@ -48,10 +48,8 @@ def _fill(entry: Entry) -> None:
     size, count, origin = (pattern.search(text) for pattern in (_SIZE, _COUNT, _ORIGIN))
     if not size:
         raise InputError("not a PASCAL 1.00 annotation in Latin-1: it has no 'Image size' line")
-    entry.shape, first_pixel = (
-        parsing.stated_shape(size[2], size[1]),
-        int(origin[1]) if origin else 1,
-    )
+    entry.shape = parsing.stated_shape(size[2], size[1])
+    first_pixel = int(origin[1]) if origin else 1
     lines = [n for n in text.splitlines() if n.lower().split()[:2] == ["bounding", "box"]]
     if count and int(count[1]) != len(lines):
         raise InputError(f"it announces {count[1]} objects but has {len(lines)} boxes")

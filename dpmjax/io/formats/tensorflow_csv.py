@@ -8,9 +8,7 @@ from pathlib import Path
 from dpmjax.errors import InputError
 from dpmjax.io.dataset import UNNAMED
 from dpmjax.io.labels import parsing
-from dpmjax.io.labels.entries import Entry, Reading, Splits
-from dpmjax.io.labels.grouping import file_for_each_split
-from dpmjax.io.labels.inventory import Inventory
+from dpmjax.io.labels.entries import Entry, Reading
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 _PHOTO = ("filename", "file", "image", "imagename", "imagepath", "filepath", "path", "imageid")
@@ -19,12 +17,8 @@ _CLASS = ("class", "label", "classname", "labelname", "category", "name")
 _HEADER = re.compile(r"(?im)^.*?(?:([,;\t])[ \"]*x[_ ]?min\b|\bx[_ ]?min[ \"]*([,;\t]))")
 
 
-def splits(inventory: Inventory, files: list[Path]) -> Splits:
-    """Makes a split of each file."""
-    return file_for_each_split(inventory, files, _read)
-
-
-def _read(path: Path) -> Reading:
+def read(path: Path) -> Reading:
+    """Reads one table, from its header on."""
     text = io.StringIO(parsing.read_text(path), newline=None).read()
     if not (start := _HEADER.search(text)):
         raise InputError(f"it has no header with the columns filename, class, {', '.join(_EDGES)}")

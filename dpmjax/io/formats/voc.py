@@ -19,11 +19,6 @@ _FLAGGED = re.compile(r"(.*\S)\s+(?:-1|0|1)")
 _UNLABELLED = "# listed photo[/s] [has/have] no XML file, and [is/are] not learned or scored"
 
 
-def loose_splits(inventory: Inventory, files: list[Path]) -> Splits:
-    """Goes by the names of the folders."""
-    return grouping.plain_files(inventory, files, _fill)
-
-
 def devkit_splits(inventory: Inventory) -> Splits:
     """Makes a split of each list in `ImageSets/Main`, in a year's folder or in its devkit."""
     years: dict[Path, dict[str, Path]] = collections.defaultdict(dict)
@@ -32,20 +27,18 @@ def devkit_splits(inventory: Inventory) -> Splits:
             folders = [name.lower() for name in inventory.folders_of(file)]
             if folders[-2:] == ["imagesets", "main"] and len(folders) <= 4:
                 years[file.parents[2]][file.stem.lower()] = file
-    for year in years:
-        sets = next(iter(years[year].values())).parents[1]
+    for lists in years.values():
+        sets = next(iter(lists.values())).parents[1]
         inventory.understood.update(inventory.files_in(sets))
     if len(years) > 1:
         raise InputError(f"it holds several years: name one of {', '.join(y.name for y in years)}")
-    return {
+    lists, splits = next(iter(years.values()), {}), {}
+    for name, file in lists.items():
         # The devkit repeats each split for each class, as car_train.txt, with the same photos.
-        name: Split(
-            partial(_read_listed, inventory, file, lone=len(lists) == 1),
-            extra="_" in name and name.rpartition("_")[2] in lists,
-        )
-        for lists in years.values()
-        for name, file in lists.items()
-    }
+        extra = "_" in name and name.rpartition("_")[2] in lists
+        read = partial(_read_listed, inventory, file, lone=len(lists) == 1)
+        splits[name] = Split(read, extra=extra)
+    return splits
 
 
 def _read_listed(inventory: Inventory, listing: Path, *, lone: bool) -> Reading:
@@ -65,7 +58,7 @@ def _read_listed(inventory: Inventory, listing: Path, *, lone: bool) -> Reading:
             reading.notes.add(_UNLABELLED, identifier)
         entry.voc_id = identifier
         reading.entries.append(entry)
-    grouping.filled(labelled, _fill)
+    grouping.filled(labelled, fill)
     return reading
 
 
@@ -78,7 +71,8 @@ def _files_by_id(inventory: Inventory, listing: Path, lines: list[str]) -> dict[
     return ids | {entry.names[0]: file for file, own in claims.items() for entry in own}
 
 
-def _fill(entry: Entry) -> None:
+def fill(entry: Entry) -> None:
+    """Reads an entry's file into it."""
     root = parsing.read_xml(entry.source)
     if root.tag != "annotation":
         raise InputError(f"not VOC's XML: it starts with <{root.tag}>, not <annotation>")

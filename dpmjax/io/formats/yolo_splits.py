@@ -26,28 +26,20 @@ def configured_splits(inventory: Inventory) -> Splits:
         return {}
     config = configs[0]
     # Other programs list splits too, beside labels of another format.
-    if (
-        inventory.labels
-        and "YOLO" not in inventory.labels
-        and is_under(config.root, inventory.root)
-    ):
+    other_format = inventory.labels and "YOLO" not in inventory.labels
+    if other_format and is_under(config.root, inventory.root):
         return {}
     inventory.understood.add(config.file)
     inventory.move_root(config.root)
-    places = {
-        split: [(source, _located(inventory, config, source)) for source in sources]
-        for split, sources in config.sources.items()
-    }
-    inventory.understood.update(place for each in places.values() for _, place in each if place)
-    return {
-        split: Split(
-            partial(_read, inventory, config, split, own),
-            missing=""
-            if inventory.images or any(place for _, place in own)
-            else f"its {split} split, {own[0][0]}, does not exist",
-        )
-        for split, own in places.items()
-    }
+    splits = {}
+    for split, sources in config.sources.items():
+        located = [(source, _located(inventory, config, source)) for source in sources]
+        places = [place for _, place in located if place]
+        inventory.understood.update(places)
+        absent = f"its {split} split, {sources[0]}, does not exist"
+        read = partial(_read, inventory, config, split, located)
+        splits[split] = Split(read, missing="" if inventory.images or places else absent)
+    return splits
 
 
 def _located(inventory: Inventory, config: Config, source: str) -> Path | None:
@@ -141,19 +133,15 @@ def _label_files(inventory: Inventory, photos: list[Path]) -> list[Path]:
     folders = [inventory.root]
     for folder in dict.fromkeys(photo.parent for photo in photos):
         if not inventory.images and not is_under(folder, inventory.root):
-            folders += [folder, *_mirror(folder)]
+            folders.append(folder)
+            # Its labels may also be at the path that has `labels` for the last `images`.
+            parts = folder.parts
+            roles = [i for i, part in enumerate(parts) if part.lower() in names.PHOTO_FOLDERS]
+            mirrors = (Path(*parts[:i], "labels", *parts[i + 1 :]) for i in roles[-1:])
+            folders += filter(Path.is_dir, mirrors)
     files = (file for folder in folders for file in inventory.files_in(folder))
     lists = {file for file in inventory.understood if format_of(file) != "YOLO"}
     return list(dict.fromkeys(f for f in files if f.suffix.lower() == ".txt" and f not in lists))
-
-
-def _mirror(folder: Path) -> list[Path]:
-    """Returns the folder whose path has `labels` for the last `images`, if there is one."""
-    parts = folder.parts
-    roles = [i for i, part in enumerate(parts) if part.lower() in names.PHOTO_FOLDERS]
-    return list(
-        filter(Path.is_dir, (Path(*parts[:i], "labels", *parts[i + 1 :]) for i in roles[-1:]))
-    )
 
 
 def _moved_photos(
@@ -169,13 +157,10 @@ def _moved_photos(
     start = len(inventory.images.parts) if inventory.images else 0
 
     def belongs(photo: Path) -> bool:
-        paths = [
-            photo.parts[start:-1],
-            *(inventory.folders_of(e.source) for e in claims.get(photo, ())),
-        ]
+        of_labels = [inventory.folders_of(entry.source) for entry in claims.get(photo, ())]
         return any(
             own.splits & folder.splits if folder.splits else own.telling & folder.telling
-            for own in map(Place.of, paths)
+            for own in map(Place.of, [photo.parts[start:-1], *of_labels])
             for folder in folders
         )
 

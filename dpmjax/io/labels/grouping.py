@@ -37,25 +37,16 @@ def with_damaged(inventory: Inventory, files: list[Path]) -> list[Path]:
     """Adds the files that are named like labels of a photo but do not look like any."""
     known = {file for each in inventory.labels.values() for file in each}
     folders, ending = {file.parent for file in files}, files[0].suffix.lower()
-    odd = [
-        own_entry(file)
-        for file in inventory.files
-        if file.suffix.lower() == ending and file not in known
-    ]
-    if odd:
-        matches, _ = inventory.pair([*odd, *map(own_entry, files)])
-        found = (
-            entry.source
-            for entry, match in zip(odd, matches, strict=False)
-            if match.photos and (entry.source.parent in folders or in_label_folder(entry.source))
-        )
-        files = sorted([*files, *found], key=lambda file: file.parts)
-    return files
-
-
-def in_label_folder(file: Path) -> bool:
-    """Tells whether a file lies under a folder such as `labels`."""
-    return not names.LABEL_FOLDERS.isdisjoint(map(names.plain, file.parts[-4:-1]))
+    odd = [file for file in inventory.files if file.suffix.lower() == ending and file not in known]
+    if not odd:
+        return files
+    matches, _ = inventory.pair(list(map(own_entry, odd + files)))
+    damaged = []
+    for file, match in zip(odd, matches, strict=False):
+        in_label_folder = not names.LABEL_FOLDERS.isdisjoint(map(names.plain, file.parts[-4:-1]))
+        if match.photos and (file.parent in folders or in_label_folder):
+            damaged.append(file)
+    return sorted(files + damaged, key=lambda file: file.parts)
 
 
 def plain_files(inventory: Inventory, files: list[Path], fill: Callable[[Entry], None]) -> Splits:

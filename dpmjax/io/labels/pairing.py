@@ -9,6 +9,7 @@
 """
 
 import collections
+import functools
 import os
 import re
 from collections.abc import Container, Iterable, Sequence
@@ -58,18 +59,13 @@ class Match(NamedTuple):
 
 
 class Pool:
-    """Photos to pair with.
-
-    Attributes:
-        photos: Their paths.
-        folders: Where they were sought.
-    """
+    """The `photos` to pair with, which were sought in some `folders`."""
 
     def __init__(
         self, photos: Iterable[Path], folders: Sequence[Path], root: Path, *, named: bool = False
     ) -> None:
         """`root` holds the labels. A folder that the user has `named` has nothing to do with it."""
-        self.photos, self.folders = list(dict.fromkeys(photos)), folders
+        self.photos = list(dict.fromkeys(photos))
         tops = [_parts(each) for each in (root, *folders)]
         self._skipped = len(tops[1]) if named else names.shared_length(tops)
         self._skipped_in_labels = len(tops[0]) if named else self._skipped
@@ -89,16 +85,16 @@ class Pool:
 
     def matches(self, entries: Sequence[Entry], preferred: Container[Path]) -> list[Match]:
         """Applies rules 2 to 4. A `preferred` photo wins a tie."""
-        sources = {each.source for each in entries}
-        above = {each: _parts(each.parent)[self._skipped_in_labels :] for each in sources}
-        places: dict[tuple, Place] = {}
+
+        @functools.cache
+        def stated_place(home: Path, folders: tuple[str, ...], split: str) -> Place:
+            own = Place.of(_parts(home)[self._skipped_in_labels :] + folders)
+            usual = names.named_split(split)
+            return own._replace(splits=own.splits | {usual}) if usual else own
 
         def wanted(entry: Entry, name: str) -> tuple[str, Place]:
             *folders, last = names.stated_path(name).parts or [""]
-            if (key := (above[entry.source], *folders, entry.split)) not in places:
-                own, split = Place.of([*key[0], *folders]), names.named_split(entry.split)
-                places[key] = own._replace(splits=own.splits | ({split} if split else set()))
-            return last, places[key]
+            return last, stated_place(entry.source.parent, tuple(folders), entry.split)
 
         asked = [[wanted(entry, name) for name in entry.names] for entry in entries]
         binding = {
