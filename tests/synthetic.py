@@ -25,7 +25,7 @@ def random_star(seed=0, spring=0.02, **fields):
     for shape in random.integers(3, 10, (2, 2)):
         anchors = random.integers(0, 2 * shape - 5, (3, 2)).tolist()
         geometry = StarGeometry(tuple(shape.tolist()), tuple(map(tuple, anchors)))
-        zeros = StarComponent.zeros(geometry)
+        zeros = geometry.zeros(32)
         root, filters = (random.normal(0, 0.05, each.shape) for each in (zeros.root, zeros.filters))
         springs, slopes = spring * random.uniform([0.5, -2], [1.5, 2], (3, 2, 2)).transpose(2, 0, 1)
         arrays = (
