@@ -36,8 +36,8 @@ def model_of(family):
     model = dpmjax.load_model("person" if family == "star" else "face")
     views, filters = len(model.views), model.geometries[0].filter_count
     regression = np.random.default_rng(0).normal(0, 0.02, (views, 4, 2 * filters + 1))
-    bias = "biases" if family == "star" else "bias"
-    raised = [dataclasses.replace(c, **{bias: getattr(c, bias) + 0.5}) for c in model.components]
+    bias, rise = ("biases", 1.8) if family == "star" else ("bias", 0.5)
+    raised = [dataclasses.replace(c, **{bias: getattr(c, bias) + rise}) for c in model.components]
     return dataclasses.replace(
         model, components=raised, regression=regression.astype("f4"), voting=0.5, min_size=None
     )
@@ -121,7 +121,7 @@ def test_a_new_threshold_and_new_weights_trace_nothing():
         )
 
     counts = set()
-    for scale, threshold in [(1, -1.2), (1, -0.7), (0.9, -1.0)]:
+    for scale, threshold in [(1, -1.2), (1, -0.1), (0.9, -1.0)]:
         scaled = jax.tree.map(lambda weights, scale=scale: np.float32(scale) * weights, model)
         options = OPTIONS | {"threshold": threshold, "method": "cascade-pca"}
         assert_same(

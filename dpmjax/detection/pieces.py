@@ -52,7 +52,7 @@ class Piece(NamedTuple):
     @staticmethod
     def of(plan: Plan, bucket: int = 0) -> "Piece":
         """Returns a piece with no roots, and with room for at least a `bucket`."""
-        bucket = bucket if bucket and plan.fill(bucket) <= 1 else plan.smallest_bucket()
+        bucket = plan.smallest_bucket(bucket) if bucket else plan.smallest_bucket()
         return Piece(plan := plan.in_bucket(bucket), bucket, Bundle.of(plan))
 
 
@@ -80,6 +80,8 @@ def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> li
         if not targets[0].steps:
             packed = _packed(chains, [each.fill(bucket) for each in plans])
             plans = plans if packed is chains else [sampling.plan(shape, each) for each in packed]
+            # With the most cells first, the threads end at about the same time.
+            plans.sort(key=lambda each: -each.levels.grid.prod(axis=1).sum())
         drafts = list(map(_Draft, plans))
 
     def finished(draft: _Draft) -> Piece:
@@ -129,8 +131,7 @@ def _packed(chains: list[list[int]], fills: list[float]) -> list[list[int]]:
             loads[lightest] += fill
         fits = loads.max() <= max(_MOST_FILL, *fills)
         if fits and max(map(len, pieces)) <= _MOST_LEVELS:
-            # With the most cells first, the threads end at about the same time.
-            return [pieces[number] for number in np.argsort(-loads, kind="stable")]
+            return pieces
     return chains
 
 

@@ -41,12 +41,15 @@ def scan[Result](
     def window(y1: int, x1: int, y2: int, x2: int, bucket: int) -> jax.Array:
         return jax.device_put(pack_photo(image[y1:y2, x1:x2], bucket))
 
+    def read(piece: Piece) -> jax.Array:
+        return window(*piece.plan.window.ravel().tolist(), piece.bucket)
+
     def packed(piece: Piece) -> jax.Array | np.ndarray:
         if not piece.mosaic:
-            return window(*piece.plan.window.ravel().tolist(), piece.bucket)
+            return read(piece)
         halved = np.empty((*piece.plan.window[1], 3), np.float32)
         for crop, (low, high) in piece.mosaic:
-            _paste(halved[low[0] : high[0], low[1] : high[1]], low, crop, packed(crop))
+            _paste(halved[low[0] : high[0], low[1] : high[1]], low, crop, read(crop))
         return pack_photo(halved, piece.bucket)
 
     def run(visitor: Callable[[Pyramid], Result], index: int, hold: bool = False) -> Result:
@@ -66,7 +69,7 @@ def scan[Result](
         return run(lambda pyramid: visit(pyramid, index), index, revisit is not None)
 
     if pieces and not pieces[0].mosaic:
-        packed(pieces[0])  # Once, before the threads all ask for it.
+        read(pieces[0])  # Once, before the threads all ask for it.
     results = list(in_parallel(first, range(len(pieces))))
     again = revisit(results) if revisit and pieces else {}
     for index, result in zip(again, in_parallel(lambda n: run(again[n], n), again), strict=True):

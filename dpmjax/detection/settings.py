@@ -74,7 +74,7 @@ def settings_for(model: Model, options: Options) -> Settings:
     own = {name: getattr(model, name) for name in ("threshold", "levels_per_octave", "min_size")}
     _check_ranges(own | plain)
     method = _method(model, given.pop("method", model.method), given.pop("error_probability", None))
-    settings = Settings(_first_equal(method), **own | given)
+    settings = Settings(method, **own | given)
     smallest = settings.min_size or min(model.native_heights)
     if settings.max_size is not None and settings.max_size < smallest:
         raise InputError(
@@ -82,12 +82,6 @@ def settings_for(model: Model, options: Options) -> Settings:
             f"{smallest:g} pixels: give a smaller min_size too"
         )
     return settings
-
-
-@functools.lru_cache(maxsize=64)
-def _first_equal(method: Method) -> Method:
-    """Spares compiling, since a bound `search` equals only that of the very same object."""
-    return method
 
 
 def _check_ranges(values: dict) -> None:

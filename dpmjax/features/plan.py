@@ -129,13 +129,12 @@ class Plan:
 
     def fill(self, bucket: int) -> float:
         """Returns the largest share that it takes of any of a bucket's capacities."""
-        photo = math.prod(np.diff(self.window, axis=0)[0].tolist()) / bucket
-        return max(photo, *np.divide(capacities(self), np.maximum(self._room(bucket), 0.5)))
+        return float(np.divide(capacities(self), np.maximum(self._room(bucket), 0.5)).max())
 
-    def smallest_bucket(self) -> int:
+    def smallest_bucket(self, least: int = _SMALLEST_BUCKET) -> int:
         """Returns a size in pixels. Small ones double, to compile few; large ones waste less."""
-        bucket = _SMALLEST_BUCKET
-        while self.fill(bucket) > 1:
+        bucket, photo = least, np.diff(self.window, axis=0).prod(dtype=int)
+        while bucket < photo or self.fill(bucket) > 1:
             octave = _SMALLEST_BUCKET << (bucket // _SMALLEST_BUCKET).bit_length() - 1
             bucket += bucket if bucket < 16 * _SMALLEST_BUCKET else octave // 4
         return bucket
