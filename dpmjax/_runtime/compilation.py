@@ -92,7 +92,8 @@ def compiled[**Arguments, Result](
 
         run, buffers, results = _programs.get((call, *static.items(), setting, *kinds), trace)
         outputs, spent = run(list(map(recycling.take, buffers)), *arrays)
-        recycling.give(*spent)
+        # A thread that took a buffer which is still being filled would wait for this program.
+        recycling.give(*(each.block_until_ready() for each in spent))
         return results.unflatten(outputs)
 
     return call
