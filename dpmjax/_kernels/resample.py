@@ -20,6 +20,7 @@ BRICK = (16, 64)  # The pixels of one job.
 MARGIN = 16 * BRICK[1]  # Spare values at both ends of a buffer, for reads that overshoot a row.
 
 _BRICKS_PER_CHUNK = 8
+_CACHE_LINE = 64
 # No step shrinks by more than half, so an output pixel overlaps at most three source pixels a side.
 _TAPS = 3
 _SOURCE_COLUMNS = 2 * BRICK[1] + 16
@@ -48,7 +49,10 @@ def pack_photo(image: Array, pixels: int, into: np.ndarray | None = None) -> Arr
     ordered = image if dense() else image.transpose(0, 2, 1)
     if namespace(image) is jnp:
         return jnp.pad(ordered.reshape(-1), (0, 3 * pixels + MARGIN - image.size))
-    flat = np.zeros(3 * pixels + MARGIN, image.dtype) if into is None else into
+    if (flat := into) is None:
+        # A CPU's program reads an array where it is, if that is at the start of a cache line.
+        spare = np.zeros(3 * pixels + MARGIN + _CACHE_LINE, image.dtype)
+        flat = spare[-spare.ctypes.data % _CACHE_LINE // spare.itemsize :][: 3 * pixels + MARGIN]
     flat[: image.size].reshape(ordered.shape)[...] = ordered
     return flat
 

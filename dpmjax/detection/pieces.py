@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
     Attributes:
         plan: How to build it.
-        bucket: The pixels of a photo that it has room for.
+        bucket: The pixels of its largest image that it has room for.
         tables: The plan as one array.
         roots: For each target, those of each call of its search.
         mosaic: If it starts from a halved image and not the photo: the crops that make that image,
@@ -49,10 +49,15 @@ class Piece(NamedTuple):
     roots: Sequence[list[Bundle]] = ()
     mosaic: Sequence[tuple["Piece", Rectangle]] = ()
 
+    @property
+    def photo_room(self) -> int:
+        """The pixels that its window is padded to. A crop may shrink its window by up to half."""
+        return self.bucket if self.plan.pixels_read <= self.bucket else 4 * self.bucket
+
     @staticmethod
     def of(plan: Plan, bucket: int = 0) -> "Piece":
         """Returns a piece with no roots, and with room for at least a `bucket`."""
-        bucket = plan.smallest_bucket(bucket) if bucket else plan.smallest_bucket()
+        bucket = plan.smallest_bucket(bucket)
         return Piece(plan := plan.in_bucket(bucket), bucket, Bundle.of(plan))
 
 
@@ -71,8 +76,9 @@ def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> li
         return []
     if is_cropped(shape, targets, sampling):
         drafts = list(_cropped(shape, targets, sampling))
-        buckets = sorted(each.plan.smallest_bucket() for each in drafts)
-        bucket = buckets[len(buckets) * 9 // 10]
+        buckets = sorted(each.plan.smallest_bucket(1) for each in drafts)
+        # The few crops that a wide margin makes much larger get a bucket of their own.
+        bucket = max(each for each in buckets if each <= 1.5 * buckets[len(buckets) // 2])
     else:
         chains = list(_chains(levels, sampling).values())
         plans = [sampling.plan(shape, chain) for chain in chains]
@@ -142,8 +148,8 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
     for target in sorted(targets, key=lambda each: each.geometries[0].depth):
         numbers = itertools.chain(*target.root_levels(shape))
         depths |= dict.fromkeys(numbers, target.geometries[0].depth)
-    # Two more cells: a level's outermost is not stored, and resampling blurs a crop's edge.
-    halo = math.ceil(max(each.context for each in targets)) + (sampling.features.reach or 0) + 2
+    # One more cell, since resampling blurs a crop's edge.
+    halo = math.ceil(max(each.context for each in targets)) + (sampling.features.reach or 0) + 1
     root = np.max([geometry.shape for each in targets for geometry in each.geometries], axis=0)
 
     for step, chain in _chains(depths, sampling).items():
@@ -161,7 +167,7 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
             ):
                 coarse |= levels
                 continue
-            zoom = max(finest[0] / shape[0], 1)
+            zoom = finest[0] / shape[0]
             for crop, own in _crops(shape, number / per_octave, zoom, halo, halo + root):
                 yield _Draft(sampling.plan(shape, levels, crop), number, own)
         if coarse and start:
@@ -171,7 +177,9 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
                     sampling.plan(shape, [number], crop),
                     tuple(np.clip(CELL_SIZE * np.array(own), 0, end)),
                 )
-                for crop, own in _crops(shape, number / per_octave, 1, 1, np.ones(2, int))
+                for crop, own in _crops(
+                    shape, number / per_octave, 2 ** (-step / per_octave), 1, np.ones(2, int)
+                )
             ]
             yield _Draft(sampling.plan(shape, coarse, Crop((0, 0), end, start)), mosaic=mosaic)
         elif coarse:
@@ -183,7 +191,7 @@ def _crops(
 ) -> Iterator[tuple[Crop, Rectangle]]:
     """Shares out a level's places, and gives each share some cells before and after [2] it.
 
-    The level lies so many `octaves` above level 0, and its images are up to `zoom` times the photo.
+    The level lies so many `octaves` above level 0, and its largest image is `zoom` times the photo.
     """
     cell = CELL_SIZE * 2**octaves
     grid = np.ceil(np.divide(shape, cell)).astype(int) + 1

@@ -38,11 +38,11 @@ def scan[Result](
     held: dict[int, jax.Array] = {}
 
     @functools.lru_cache(maxsize=1)  # Whole pieces all read the same.
-    def window(y1: int, x1: int, y2: int, x2: int, bucket: int) -> jax.Array:
-        return jax.device_put(pack_photo(image[y1:y2, x1:x2], bucket))
+    def window(y1: int, x1: int, y2: int, x2: int, room: int) -> jax.Array:
+        return jax.device_put(pack_photo(image[y1:y2, x1:x2], room))
 
     def read(piece: Piece) -> jax.Array:
-        return window(*piece.plan.window.ravel().tolist(), piece.bucket)
+        return window(*piece.plan.window.ravel().tolist(), piece.photo_room)
 
     def packed(piece: Piece) -> jax.Array | np.ndarray:
         if not piece.mosaic:
@@ -50,7 +50,7 @@ def scan[Result](
         halved = np.empty((*piece.plan.window[1], 3), np.float32)
         for crop, (low, high) in piece.mosaic:
             _paste(halved[low[0] : high[0], low[1] : high[1]], low, crop, read(crop))
-        return pack_photo(halved, piece.bucket)
+        return pack_photo(halved, piece.photo_room)
 
     def run(visitor: Callable[[Pyramid], Result], index: int, hold: bool = False) -> Result:
         piece = pieces[index]

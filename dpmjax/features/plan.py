@@ -131,10 +131,18 @@ class Plan:
         """Returns the largest share that it takes of any of a bucket's capacities."""
         return float(np.divide(capacities(self), np.maximum(self._room(bucket), 0.5)).max())
 
-    def smallest_bucket(self, least: int = _SMALLEST_BUCKET) -> int:
-        """Returns a size in pixels. Small ones double, to compile few; large ones waste less."""
-        bucket, photo = least, np.diff(self.window, axis=0).prod(dtype=int)
-        while bucket < photo or self.fill(bucket) > 1:
+    @property
+    def pixels_read(self) -> int:
+        """The area of its window."""
+        return int(np.diff(self.window, axis=0).prod(dtype=int))
+
+    def smallest_bucket(self, least: int = 0) -> int:
+        """Returns a size in pixels. Small ones double, to compile few; large ones waste less.
+
+        It holds the window, or given a `least` size, a quarter of the window.
+        """
+        bucket, least = _SMALLEST_BUCKET, max(least or self.pixels_read, self.pixels_read // 4 + 1)
+        while bucket < least or self.fill(bucket) > 1:
             octave = _SMALLEST_BUCKET << (bucket // _SMALLEST_BUCKET).bit_length() - 1
             bucket += bucket if bucket < 16 * _SMALLEST_BUCKET else octave // 4
         return bucket

@@ -29,6 +29,7 @@ _SMOOTHING = 0.05
 _POSITIVE_MASS = 1000
 _ENOUGH_PHOTOS = 100
 _AMPLE_PIXELS = 400_000
+_MOST_PIXELS = 17_500_000
 _OTHER_GB = 2.5
 
 
@@ -89,7 +90,8 @@ class Task:
         if not any(photo.exhaustive for photo in data.photos):
             notes.append("no photo is known to be fully labelled, so negatives come from all")
         small = np.percentile(boxes[:, 3] - boxes[:, 1], 5)
-        backgrounds = backgrounds_of(data, small / design.native_height)
+        enlargement = max(design.native_height / (design.min_size or math.inf), 1)
+        backgrounds = backgrounds_of(data, small / design.native_height, enlargement)
         if lacks_background([each.photo for each in backgrounds], label):
             raise InputError(
                 f"{data.name}: every {label} fills its photo, so there is no background to learn "
@@ -169,19 +171,20 @@ def generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key))[::-1].tolist())
 
 
-def backgrounds_of(data: Dataset, most_shrink: float) -> list[Background]:
+def backgrounds_of(data: Dataset, most_shrink: float, enlargement: float = 1) -> list[Background]:
     """Lists the fully labelled photos, or with none all photos.
 
     Where they are few, turning them shows more clutter. A large photo is shrunk, by at most
-    `most_shrink`, since it would offer millions of negatives far smaller than any object.
+    `most_shrink`, since it would offer millions of negatives far smaller than any object. Only one
+    that would take minutes after the model's `enlargement` is shrunk further.
     """
     photos = [photo for photo in data.photos if photo.exhaustive] or data.photos
     turns = range(4 if len(photos) < _ENOUGH_PHOTOS else 1)
 
     def shrink(photo: Photo) -> int:
-        return int(
-            max(min(math.sqrt(math.prod(photo.shape or ()) / _AMPLE_PIXELS), most_shrink), 1)
-        )
+        pixels = math.prod(photo.shape or ())
+        ample = int(min(math.sqrt(pixels / _AMPLE_PIXELS), most_shrink))
+        return max(ample, math.ceil(enlargement * math.sqrt(pixels / _MOST_PIXELS)))
 
     pairs = enumerate(itertools.product(photos, turns))
     return [Background(photo, turn, shrink(photo), number) for number, (photo, turn) in pairs]
