@@ -1,12 +1,11 @@
 """Host threads that each drive a device, and progress bars for the work that they do."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
