@@ -105,6 +105,7 @@ def test_a_dash_is_standard_output_which_then_holds_nothing_else(cli, labelled):
 def test_a_stopped_run_keeps_its_results_and_goes_on(
     cli, many, tmp_path, monkeypatch, stop, output
 ):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     command, rows = ("detect", "photos", "--model=face"), detect.json_rows
     assert cli(*command, "--output=old.json")[0] == 0
     whole, search, searched = (tmp_path / "old.json").read_text(), Detector.many, []

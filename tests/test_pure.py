@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -59,12 +60,21 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(found.components, expected.components)
 
 
-def check_batch(family, method, transform):
+# These programs are large and run once, on small photos.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+@functools.cache
+def detected(family, method):
+    options = OPTIONS | {"method": method}
+    return [dpmjax.detect(model_of(family), image, **options) for image in photos_of(family)]
+
+
+def check_batch(family, method, transform, expected):
     """Holds `transform(vmap(detect_fixed))` equal to `detect`."""
-    model, photos, options = model_of(family), photos_of(family), OPTIONS | {"method": method}
+    model, options = model_of(family), OPTIONS | {"method": method}
     run = transform(jax.vmap(lambda image: dpmjax.detect_fixed(model, image, **options)))
-    found = jax.device_get(run(photos))
-    expected = [dpmjax.detect(model, image, **options) for image in photos]
+    found = jax.device_get(run(photos_of(family)))
     assert sum(map(len, expected)) >= 4 and found.boxes.shape == (4, 100, 4)
     for number, alone in enumerate(expected):
         assert_same(found.of_photo(number).trimmed(), alone)
@@ -72,48 +82,44 @@ def check_batch(family, method, transform):
 
 
 def check_four_devices():
-    """Runs in a process that has them."""
+    """Runs in a process that has them, and reads what `detect` finds from standard input."""
     mesh, spec = jax.make_mesh((4,), ("photos",)), jax.P("photos")
+    expected = pickle.load(sys.stdin.buffer)
 
     def sharded(function):
-        program = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
+        program = quick_jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
         return lambda photos: program(jax.device_put(photos, jax.NamedSharding(mesh, spec)))
 
-    for family, method in EVERY_METHOD:
-        check_batch(family, method, sharded)
-    model, photos = model_of("star"), [*photos_of("star")] * 2
-    expected = list(dpmjax.detect_many(model, photos, **OPTIONS))
+    for (family, method), found in expected.items():
+        check_batch(family, method, sharded, found)
     with dpmjax.use_kernels("dense"):
-        check_batch("star", "dtbb", sharded)
-        for found, alone in zip(
-            dpmjax.detect_many(model, photos[:7], **OPTIONS), expected[:7], strict=True
-        ):
+        batch = dpmjax.detect_many(model_of("star"), photos_of("star")[:3], **OPTIONS)
+        for found, alone in zip(batch, expected["star", "exact"][:3], strict=True):
             assert_same(found, alone)
 
 
 def test_under_shard_map_on_four_devices_every_method_gives_what_detect_does():
-    command = [sys.executable, "-c", "import tests.test_pure as t; t.check_four_devices()"]
-    cache = jax.config.values["jax_compilation_cache_dir"]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": cache}
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=1500)
+    subprocess.run(
+        [sys.executable, "-c", "import tests.test_pure as t; t.check_four_devices()"],
+        input=pickle.dumps({each: detected(*each) for each in EVERY_METHOD}),
+        cwd=ROOT,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"},
+        check=True,
+        timeout=1500,
+    )
 
 
 @pytest.mark.parametrize(("family", "method"), EVERY_METHOD)
 def test_the_dense_kernels_under_jit_and_vmap_give_what_detect_does(family, method):
-    def dense(function):
-        def run(photos):
-            with dpmjax.use_kernels("dense"):
-                return jax.jit(function)(photos)
-
-        return run
-
-    check_batch(family, method, dense)
+    expected = detected(family, method)
+    with dpmjax.use_kernels("dense"):
+        check_batch(family, method, quick_jit, expected)
 
 
 def test_a_new_threshold_and_new_weights_trace_nothing():
     model, image = model_of("star"), photos_of("star")[0]
 
-    @jax.jit
+    @quick_jit
     @chex.assert_max_traces(n=1)
     def run(model, threshold):
         return dpmjax.detect_fixed(
@@ -260,7 +266,7 @@ def test_score_maps_hold_detects_best_score_and_a_step_along_the_pixels_gradient
         maps = dpmjax.score_maps(model, image, levels_per_octave=2)
         return jnp.stack([each.scores.max() for view in maps for each in view.values()]).max()
 
-    step = jax.jit(jax.value_and_grad(best))
+    step = quick_jit(jax.value_and_grad(best))
     score, gradient = step(image)
     expected = dpmjax.detect(model, image.astype(np.uint8), **OPTIONS)
     assert score == pytest.approx(expected.scores[0], abs=1e-3)

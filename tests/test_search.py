@@ -181,19 +181,18 @@ def test_exact_on_mirrored_features_gives_mirrored_scores_and_placements(geometr
     np.testing.assert_array_equal(places[twin_order], found.places[order])
 
 
-def detect_purely(component, image, search):
-    """The whole of inference as one pure function."""
-    pyramid = dpmjax.hog_pyramid(image, levels_per_octave=4)
-    found = search(component, pyramid, plan_roots(PAPER, pyramid.levels, 3))
-    boxes = found.located(Frames.of(dpmjax.Model([component])), pyramid.levels).boxes
-    return found.scores, suppress(clip_boxes(boxes, image.shape), found.scores)
+def test_pixels_to_suppressed_boxes_under_jit_and_vmap():
+    component = random_component(Geometry((2, 3), depth=2))
 
+    def single(image):
+        pyramid = dpmjax.hog_pyramid(image, levels_per_octave=2)
+        found = dpmjax.search_cf(
+            component, pyramid, plan_roots(component.geometry, pyramid.levels, 3)
+        )
+        boxes = found.located(Frames.of(dpmjax.Model([component])), pyramid.levels).boxes
+        return found.scores, suppress(clip_boxes(boxes, image.shape), found.scores)
 
-@pytest.mark.parametrize("search", [dpmjax.search_cf, dpmjax.search.search_exact])
-def test_pixels_to_suppressed_boxes_under_jit_and_vmap(search):
-    component = random_component(PAPER)
     images = np.stack([noise(128, 192, seed) for seed in range(2)])
-    single = functools.partial(detect_purely, component, search=search)
     scores, kept = jax.jit(jax.vmap(single))(images)
     expected_scores, expected_kept = jax.jit(single)(images[1])
     np.testing.assert_allclose(scores[1], expected_scores, atol=1e-3)

@@ -80,7 +80,9 @@ def address():
 
 
 def result_of(process):
-    return json.loads(next(line for line in process.stdout if not line.startswith("[Gloo]")))
+    # Gloo's threads print lines of their own, in pieces.
+    line = next(line for line in process.stdout if "{" in line)
+    return json.loads(line[line.index("{") : line.rindex("}") + 1])
 
 
 def assert_near_one_device(result):

@@ -20,13 +20,13 @@ def on_any_device[Result](function: Callable[..., Result], *arguments: Any) -> R
 
     def dense_body(*arguments: Any) -> Result:
         with use_kernels("dense"):
-            return function(*arguments)
+            return varying(function(*arguments))
 
     # In step with the others of a batch, a CPU's loops would copy all their buffers at every turn.
     @jax.custom_batching.sequential_vmap
     def cpu_body(*arguments: Any) -> Result:
         with use_kernels("cpu"):
-            return function(*arguments)
+            return varying(function(*arguments))
 
     if not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(arguments)):
         return function(*arguments)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from dpmjax._runtime.devices import current_device
+from dpmjax._runtime.devices import current_device, dense
 
 _KEPT_BYTES = 256 * 2**20
 _IN_PLACE = ("reshape", "scatter", "dynamic_update_slice")
@@ -75,9 +75,9 @@ def take(like: Any) -> jax.Array:
 
 
 def give(*arrays: jax.Array) -> None:
-    """Keeps arrays that nothing will read again."""
+    """Keeps arrays that nothing will read again. Only the CPU's kernels ever ask for any."""
     with _lock:
-        _spares.extendleft(each for each in arrays if not isinstance(each, jax.core.Tracer))
+        _spares.extendleft(() if dense() else arrays)
 
 
 def trim() -> None:

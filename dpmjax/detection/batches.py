@@ -32,7 +32,8 @@ from dpmjax.features.pyramid import Pyramid, build_pyramid
 
 BATCH_SIZES = (1, 8, 32)  # Photos on one device. Each size compiles its own programs.
 _MOST_PIXELS = 4_000_000  # Of a photo's finest image. Larger ones go a piece at a time.
-_MOST_CELLS = 6_000_000  # In a batch on one device, at about a kilobyte each.
+_MOST_CELLS = 7_000_000  # In a batch on one device.
+_BYTES_PER_CELL = 4000  # Two batches take up to 1,200 each, and the allocator needs some slack.
 _FIRST_ROOM = 1024  # Candidates of one class in one photo.
 _MORE_ROOM = 8
 _CANDIDATES_PER_ROW = 8
@@ -81,8 +82,10 @@ def find_in_batches(
     for number, (_, (tables, pixels, cells)) in enumerate(images):
         alike[pixels, cells, tables.structure, tables.kinds].append(number)
     found: dict[int, list[Detections]] = {}
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    most_cells = min(_MOST_CELLS, memory / _BYTES_PER_CELL)
     for (_, cells, *_), numbers in alike.items():
-        sizes = [size for size in BATCH_SIZES if size == 1 or size * cells <= _MOST_CELLS]
+        sizes = [size for size in BATCH_SIZES if size == 1 or size * cells <= most_cells]
         for batch in itertools.batched(numbers, sizes[-1] * len(devices)):  # noqa: B911
             used = devices if len(batch) > 1 else devices[:1]
             size = len(used) * min(each for each in sizes if each * len(used) >= len(batch))

@@ -1,6 +1,9 @@
 """Builds the pieces of a photo's pyramid on all cores, in reused memory."""
 
+import collections
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,6 +12,7 @@ import numpy as np
 from dpmjax._kernels.resample import image_in, pack_photo
 from dpmjax._runtime import recycling
 from dpmjax._runtime.compilation import Bundle, compiled
+from dpmjax._runtime.devices import current_device, on_cpu
 from dpmjax._runtime.threads import in_parallel
 from dpmjax.detection.pieces import Piece
 from dpmjax.features.base import Features
@@ -16,6 +20,11 @@ from dpmjax.features.plan import CELL_SIZE, Plan
 from dpmjax.features.pyramid import Pyramid, build_pyramid, resample_photo
 
 _HELD_BYTES = 1536 * 2**20
+# An accelerator's memory does not grow with the host's threads, so large pieces take turns.
+_LARGE_BUCKET = 2_000_000
+_turns: dict[jax.Device, threading.Semaphore] = collections.defaultdict(
+    lambda: threading.Semaphore(2)
+)
 
 
 def scan[Result](
@@ -53,11 +62,11 @@ def scan[Result](
         return pack_photo(halved, piece.photo_room)
 
     def run(visitor: Callable[[Pyramid], Result], index: int, hold: bool = False) -> Result:
-        piece = pieces[index]
-        cells = (
-            held.pop(index) if index in held else cells_of(features, packed(piece), piece.tables)
-        )
-        result = visitor(Pyramid(cells, piece.plan.levels, features))
+        piece, known = pieces[index], held.pop(index, None)
+        waits = piece.bucket > _LARGE_BUCKET and not on_cpu()
+        with _turns[current_device()] if waits else contextlib.nullcontext():
+            cells = cells_of(features, packed(piece), piece.tables) if known is None else known
+            result = visitor(Pyramid(cells, piece.plan.levels, features))
         # A large photo's pieces are built twice rather than held all at once.
         if hold and cells.nbytes * len(pieces) <= _HELD_BYTES:
             held[index] = cells

@@ -25,7 +25,7 @@ from dpmjax.learning.codebook import learn_codebook
 from dpmjax.learning.holdout import calibration_split, unseen_by
 from dpmjax.learning.logistic import fit_logistic
 from dpmjax.learning.star_calibration import learn_star_cascade
-from dpmjax.learning.survey import readable
+from dpmjax.learning.survey import readable, searchable
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.cascades import Cascade
 from dpmjax.models.model import Model
@@ -82,6 +82,8 @@ def calibrate(
 
 
 def _calibrated(model: Model, photos: Dataset, label: str, tell: Callable[..., None]) -> Model:
+    photos, too_large = searchable(model, photos)
+    tell(*too_large)
     model, new = with_cascade(model, photos), unseen_by(model, photos)
     source = f"{counted('# photo[/s]', len(photos))} of {photos.title}"
     tell(f"{label}: learned the cascade from {source}")

@@ -15,7 +15,7 @@ from dpmjax.io.dataset import Dataset
 from dpmjax.io.provenance import joined
 from dpmjax.learning.calibration import with_cascade
 from dpmjax.learning.config import MAX_ASPECTS, TrainConfig
-from dpmjax.learning.survey import readable
+from dpmjax.learning.survey import readable, searchable
 from dpmjax.models.model import Model
 from dpmjax.models.star import MAX_COMPONENTS
 
@@ -54,7 +54,7 @@ def train_pool(
         cascade=None,
     )
     photos = readable(data.spread(_CALIBRATION_PHOTOS)).data
-    return with_cascade(model, photos) if photos else model
+    return with_cascade(model, searchable(model, photos).data) if photos else model
 
 
 def member_configs(config: TrainConfig) -> list[TrainConfig]:

@@ -20,7 +20,7 @@ from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.ensemble import train_pool
 from dpmjax.learning.holdout import Validation
 from dpmjax.learning.regression import Rows, fit_regression, regression_rows
-from dpmjax.learning.survey import survey
+from dpmjax.learning.survey import searchable, survey
 from dpmjax.learning.task import Task
 from dpmjax.learning.trainer import Round, Trainer
 from dpmjax.models.model import Model
@@ -152,7 +152,9 @@ class Run:
             rows = regression_rows(searcher, self._learning, config.mirror != "none")
         model = self._completed(trainer.model, rows)
         model = model.replace(trained_on=record_of(self._learning.photos))
-        photos = self._held_out or holdout.representative(self._learning, label)
+        sample = self._held_out or holdout.representative(self._learning, label)
+        photos, summary = searchable(model, sample)
+        self.notes += summary
         model = calibration.with_cascade(calibration.with_codebook(model, photos), photos)
         if self._held_out:
             model, found = self._validated(model, photos)
@@ -166,12 +168,12 @@ class Run:
         measured_on = f"{counted('# photo[/s]', len(measured))} {source}"
         if boxes := measured.count(label):
             model, curve = calibration.with_probabilities(model, found, label)
-            summary = [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
+            summary += [f"AP {curve.ap:.3f} on {measured_on} ({counted('# box[/es]', boxes)})"]
             summary += _verdict(curve.ap)
             if self._quiet and curve.ap < _USELESS_AP:
                 warnings.warn(summary[-1].removeprefix("warning: "), stacklevel=2)
         else:
-            summary = [
+            summary += [
                 "AP was not measured, and the model has no probabilities: that takes boxes in "
                 "at least two photos"
             ]

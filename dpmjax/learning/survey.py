@@ -1,6 +1,7 @@
 """Looks over the photos before the long work, and leaves out those that cannot be used."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,10 @@ from dpmjax.errors import InputError
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.io.labels.assembly import UNREADABLE
+from dpmjax.models.model import Model
 from dpmjax.notes import counted, note
+
+_MOST_SEARCHED = 150_000_000  # Pixels, once enlarged.
 
 
 class Survey(NamedTuple):
@@ -60,6 +64,16 @@ def readable(data: Dataset) -> Survey:
     kept = [dataclasses.replace(p, shape=shape) for p, shape in pairs if isinstance(shape, tuple)]
     errors = (each for each in shapes if isinstance(each, InputError))
     return Survey(data.with_photos(kept), [*note(UNREADABLE, errors)])
+
+
+def searchable(model: Model, data: Dataset) -> Survey:
+    """Leaves out the `readable` photos that take the model minutes each, if there are others."""
+    enlargement = max(max(model.native_heights) / model.smallest_height, 1)
+    pixels = {photo: math.prod(photo.shape or ()) * enlargement**2 for photo in data.photos}
+    most = max(_MOST_SEARCHED, min(pixels.values()))
+    template = "# photo[/s] [is/are] too slow to search once enlarged, and not calibrated on"
+    notes = note(template, (photo.path for photo in data.photos if pixels[photo] > most))
+    return Survey(data.with_photos(p for p in data.photos if pixels[p] <= most), [*notes])
 
 
 def in_photos[Result](
