@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import dpmjax
+from dpmjax._runtime import compilation
 from dpmjax._runtime.program_cache import keep_programs_in
 from dpmjax.cli.main import main
 from tests import synthetic
@@ -53,6 +54,14 @@ def no_kept_programs():
     """Undoes a test's turning on of the cache of programs, which would hide later traces."""
     yield
     keep_programs_in(None)
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """Halves the time to compile, for programs of a test's own that run on tiny inputs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(compilation._CPU_OPTIONS, "xla_backend_optimization_level", 0)
+        yield
 
 
 @pytest.fixture

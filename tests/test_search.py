@@ -21,6 +21,8 @@ from tests.synthetic import noise, random_component
 search_cf, search_exact = compiled(dpmjax.search_cf), compiled(dpmjax.search.search_exact)
 scores_of = jax.jit(jax.vmap(dpmjax.placement_score, (None, None, 0, 0)))
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PADDING = 24
 PAPER = Geometry((2, 3), overhang=(1, 1))
 GEOMETRIES = [

@@ -22,6 +22,8 @@ from dpmjax.search.stars.scene import Scene
 from tests import twins
 from tests.synthetic import random_star
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def asked(function):
     """Compiles a search, which then takes the fields of its query one by one."""

@@ -22,7 +22,7 @@ from dpmjax.errors import InputError
 from dpmjax.features.plan import CELL_SIZE, Crop, Plan, Shape, check_size
 
 WHOLE_PIXELS = 13_000_000  # Phones' usual photos are not cut.
-CROP_PIXELS = 6_000_000
+CROP_PIXELS = 8_500_000
 _MOST_ENLARGED = 10**10  # Pixels. A CPU takes about an hour for those.
 _MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
 _MOST_LEVELS = 24
