@@ -60,6 +60,21 @@ def test_every_piece_of_the_largest_photos_is_small_however_they_are_enlarged(na
     assert max(each.bucket for each in planned) <= 4 * pieces.CROP_PIXELS
 
 
+def test_models_of_different_depths_have_each_root_in_one_piece(cut_small):
+    detector = dpmjax.Detector(["person", "person-cf"], method="exact", levels_per_octave=2)
+    [(sampling, group)] = detector._groups
+
+    def roots():
+        planned = pieces.lay_out((900, 1300), tuple(each.target for each in group), sampling)
+        stars, hierarchies = ([each.roots[n][0].opened() for each in planned] for n in (0, 1))
+        every = [each.roots for each in stars], hierarchies
+        return [sum(np.prod(tiles.extent, axis=1).sum() for tiles in each) for each in every]
+
+    whole = roots()
+    cut_small(200_000)
+    assert roots() == whole
+
+
 def test_a_model_of_unbounded_reach_is_not_cut_and_so_has_a_limit_once_enlarged():
     model = dataclasses.replace(dpmjax.load_model("car"), reach=None)
     with pytest.raises(dpmjax.InputError, match="once enlarged"):

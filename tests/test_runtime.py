@@ -52,6 +52,15 @@ def test_buffers_are_filled_in_place_call_after_call(tmp_path, kept):
     assert len(places) == len(recycling._spares) == 2 and len(TRACES) == 1
 
 
+def test_a_kept_program_that_is_damaged_is_traced_again(tmp_path):
+    program_cache.keep_programs_in(tmp_path)
+    for _ in range(2):
+        compiled(fill)(FEATURES["hog"], jobs(4))
+    [path] = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert compiled(fill)(FEATURES["hog"], jobs(4))[1] == 1.5 and len(TRACES) == 2
+
+
 def test_static_fields_tell_kept_programs_apart_and_come_back(tmp_path):
     class Own(Features):
         name, channels = "own", 3

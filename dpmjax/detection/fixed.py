@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any, Unpack
 
 import chex
@@ -46,7 +47,9 @@ def detect_fixed(
         **options: See `Options`.
     """
     chex.assert_shape(image, (None, None, 3))
-    if not all(type(each) is int and each >= 1 for each in (max_detections, max_candidates)):
+    if not all(
+        isinstance(each, Integral) and each >= 1 for each in (max_detections, max_candidates)
+    ):
         raise InputError("max_detections and max_candidates must be whole numbers from 1")
     searchers = [searcher_for(e, settings_for(e, options)) for e in as_model(model).split()]
     found: dict[Searcher, Detections] = {}
@@ -57,8 +60,8 @@ def detect_fixed(
             _detect,
             encode=tuple(function for function, _ in encoders.values()),
             uses=tuple([*encoders, None].index(each.encoding) for each in group),
-            room=max_candidates,
-            most=max_detections,
+            room=int(max_candidates),
+            most=int(max_detections),
         )
         finders, bases = [each.finder for each in group], [each[1] for each in encoders.values()]
         arguments = group[0].model.features, finders, bases, Bundle.of(tables), image

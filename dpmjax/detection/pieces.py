@@ -63,8 +63,8 @@ class Piece(NamedTuple):
 
 class _Draft(NamedTuple):
     plan: Plan
-    number: int | None = None  # Of a crop: the level of its roots,
-    own: Rectangle | None = None  # and the places there that belong to it.
+    numbers: Collection[int] = ()  # In a photo that is cut: the levels of its roots,
+    own: Rectangle | None = None  # and for a crop, the places there that belong to it.
     mosaic: Sequence[tuple[Plan, Rectangle]] = ()
 
 
@@ -93,7 +93,7 @@ def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> li
     def finished(draft: _Draft) -> Piece:
         piece, roots = Piece.of(draft.plan, bucket), []
         for target, views in zip(targets, numbers, strict=True):
-            views = [[k for k in own if draft.number in (None, k)] for own in views]
+            views = [[k for k in own if not draft.numbers or k in draft.numbers] for own in views]
             planned = target.roots(piece.plan.levels, views, piece.bucket, draft.own)
             roots.append(list(map(Bundle.of, planned)))
         mosaic = [(Piece.of(plan, bucket), own) for plan, own in draft.mosaic]
@@ -157,6 +157,7 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
         while math.prod(scales.image_shape(shape, start, step) if start else shape) > CROP_PIXELS:
             start += 1
         coarse: set[int] = set()
+        rest = []
         for number in chain:
             levels = with_finer_levels([number], depths[number], per_octave)
             finest = sampling.image_shape(shape, min(levels))
@@ -166,10 +167,11 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
                 else math.prod(finest) <= CROP_PIXELS
             ):
                 coarse |= levels
+                rest.append(number)
                 continue
             zoom = finest[0] / shape[0]
             for crop, own in _crops(shape, number / per_octave, zoom, halo, halo + root):
-                yield _Draft(sampling.plan(shape, levels, crop), number, own)
+                yield _Draft(sampling.plan(shape, levels, crop), [number], own)
         if coarse and start:
             number, end = start * per_octave + step, scales.image_shape(shape, start, step)
             mosaic = [
@@ -181,9 +183,9 @@ def _cropped(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Ite
                     shape, number / per_octave, 2 ** (-step / per_octave), 1, np.ones(2, int)
                 )
             ]
-            yield _Draft(sampling.plan(shape, coarse, Crop((0, 0), end, start)), mosaic=mosaic)
+            yield _Draft(sampling.plan(shape, coarse, Crop((0, 0), end, start)), rest, None, mosaic)
         elif coarse:
-            yield _Draft(sampling.plan(shape, coarse))
+            yield _Draft(sampling.plan(shape, coarse), rest)
 
 
 def _crops(
