@@ -24,7 +24,7 @@ from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.finder import Finder
 from dpmjax.detection.fixed import Tables, plan_whole
-from dpmjax.detection.layout import Sampling, Target, needed_levels
+from dpmjax.detection.layout import Sampling, Target
 from dpmjax.detection.searcher import Searcher
 from dpmjax.features.base import Features
 from dpmjax.features.plan import Shape
@@ -51,7 +51,7 @@ class Padded(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def padded(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> Padded | None:
     """Pads a photo to the smallest usual one that holds it. None if it is too large for that."""
-    finest = sampling.image_shape(shape, min(needed_levels(shape, targets), default=0))
+    finest = sampling.finest_shape(shape, targets)
     if max(math.prod(finest), math.prod(shape)) > _MOST_PIXELS:
         return None
     tables = plan_whole(shape, targets, sampling)

@@ -180,6 +180,8 @@ class Detector:
                 else:
                     found[number] |= zip(group, _in_photo(group, sampling, image), strict=True)
         for (_, group), waiting in zip(self._groups, batched, strict=True):
+            if not waiting:
+                continue
             results = find_in_batches(group, list(waiting.values()), self._devices)
             for number, by_class in zip(waiting, results, strict=True):
                 found[number] |= zip(group, by_class, strict=True)

@@ -74,9 +74,8 @@ def plan_whole(
 ) -> Tables:
     """Plans one pyramid with all the levels that some targets need, and no room to spare."""
     check_size(shape := (image_shape[0], image_shape[1]))
-    levels = needed_levels(shape, targets) or {0}
-    check_size(sampling.image_shape(shape, min(levels)), " once enlarged, and is taken whole")
-    plan = sampling.plan(shape, levels)
+    check_size(sampling.finest_shape(shape, targets), " once enlarged, and is taken whole")
+    plan = sampling.plan(shape, needed_levels(shape, targets) or {0})
     return plan, [each.roots(plan.levels, each.root_levels(shape)) for each in targets]
 
 

@@ -98,6 +98,10 @@ class Sampling(NamedTuple):
         halvings, step, _ = self.scales.source(number)
         return self.scales.image_shape(photo_shape, min(halvings, 0), step)
 
+    def finest_shape(self, photo_shape: Shape, targets: Sequence[Target]) -> Shape:
+        """Is `image_shape` for the finest level that some targets need."""
+        return self.image_shape(photo_shape, min(needed_levels(photo_shape, targets), default=0))
+
 
 def needed_levels(shape: Shape, targets: Sequence[Target]) -> set[int]:
     """Returns the numbers of all levels that some targets need in a photo."""

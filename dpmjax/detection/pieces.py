@@ -23,7 +23,7 @@ from dpmjax.features.plan import CELL_SIZE, Crop, Plan, Shape, check_size
 
 WHOLE_PIXELS = 13_000_000  # Phones' usual photos are not cut.
 CROP_PIXELS = 8_500_000
-_MOST_ENLARGED = 10**10  # Pixels. A CPU takes about an hour for those.
+_MOST_ENLARGED = 10**10  # Pixels. A CPU would take hours for more.
 _MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
 _MOST_LEVELS = 24
 _BEYOND = 2**23
@@ -106,7 +106,7 @@ def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> li
 def is_cropped(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> bool:
     """Tells whether a photo's levels are too large to be whole. Refuses what cannot be cut."""
     check_size(shape)
-    finest = sampling.image_shape(shape, min(needed_levels(shape, targets), default=0))
+    finest = sampling.finest_shape(shape, targets)
     if sampling.features.reach is None or any(each.context == math.inf for each in targets):
         check_size(finest, " once enlarged, and is not cut for a model of unbounded reach")
         return False

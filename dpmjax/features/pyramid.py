@@ -174,12 +174,18 @@ def build_pyramid(features: Features, photo: Array, plan: Plan) -> Pyramid:
 _compiled_build = compiled(build_pyramid)
 
 
-def _whole_level(features: Features, image: jax.Array, cell_size: int) -> jax.Array:
-    """Returns the stored cells of an image, in rows of whole strips."""
+def stored_cells(features: Features, image: Array, cell_size: int) -> jax.Array:
+    """Returns the cells [rows, columns, channels] of a whole image, but for the outermost."""
     y, x = (
         np.arange(cell_count(n, cell_size) * cell_size).clip(max=n - 1) for n in image.shape[:2]
     )
-    cells = features.checked_cells(image[y][:, x], cell_size)[1:-1, 1:-1].astype(jnp.float32)
+    cells = features.checked_cells(jnp.float32(image[y][:, x]), cell_size)
+    return cells[1:-1, 1:-1].astype(jnp.float32)
+
+
+def _whole_level(features: Features, image: jax.Array, cell_size: int) -> jax.Array:
+    """Returns the stored cells of an image, in rows of whole strips."""
+    cells = stored_cells(features, image, cell_size)
     spare = ceil_div(cells.shape[1], STRIP_COLUMNS) * STRIP_COLUMNS - cells.shape[1]
     return jnp.pad(cells, [(0, 0), (0, spare), (0, 0)])
 

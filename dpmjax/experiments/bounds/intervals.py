@@ -4,14 +4,13 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dpmjax._kernels.arrays import Array
 from dpmjax._kernels.correlate import convolve
-from dpmjax._kernels.histograms import cell_count
 from dpmjax._runtime.compilation import compiled
 from dpmjax.features.base import Features
+from dpmjax.features.pyramid import stored_cells
 from dpmjax.models.model import Model
 from dpmjax.scoring import bounds
 
@@ -40,10 +39,7 @@ def part_intervals(model: Model, image: np.ndarray, cell_size: int) -> Intervals
 def _measure(
     features: Features, codebook: Array, filters: Array, image: Array, cell_size: int
 ) -> tuple[jax.Array, ...]:
-    y, x = (
-        np.arange(cell_count(n, cell_size) * cell_size).clip(max=n - 1) for n in image.shape[:2]
-    )
-    cells = features.checked_cells(jnp.float32(image[y][:, x]), cell_size)[1:-1, 1:-1]
+    cells = stored_cells(features, image, cell_size)
     table, (codes, errors) = (
         bounds.lookup_table(codebook, filters),
         bounds.quantise(codebook, cells),
