@@ -23,7 +23,7 @@ from dpmjax.io.provenance import record_of
 from dpmjax.learning.calibration import unpruned, with_probabilities
 from dpmjax.learning.ensemble import member_configs
 from dpmjax.learning.holdout import set_aside
-from dpmjax.learning.pipeline import Run
+from dpmjax.learning.run import Run
 from dpmjax.learning.survey import survey
 from dpmjax.learning.workdir import train_in
 from dpmjax.models.model import Model

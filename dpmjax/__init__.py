@@ -21,6 +21,7 @@ from dpmjax.errors import InputError
 from dpmjax.evaluation.report import Report, evaluate
 from dpmjax.features.base import Features
 from dpmjax.features.hog import bundled_codebook, hog
+from dpmjax.features.networks.pretrained import use_weights
 from dpmjax.features.pyramid import Pyramid, feature_pyramid, hog_pyramid, pyramid_from_levels
 from dpmjax.io.dataset import Dataset, Labelled, Photo
 from dpmjax.io.images import read_image, sample_image
@@ -86,4 +87,5 @@ __all__ = [
     "search_cf",
     "train",
     "use_kernels",
+    "use_weights",
 ]

@@ -16,6 +16,10 @@ class InputError(ValueError):
     """A file, array or setting cannot be used. The message names it and the cause."""
 
 
+class Unlearnable(InputError):
+    """One class cannot be trained on its boxes. Others may well be."""
+
+
 def check_types(values: Mapping[str, Any], types: Mapping[str, Any], prefix: str = "") -> None:
     """Raises an error for the first value that is not of its annotated type, or like it."""
     for name, given in values.items():

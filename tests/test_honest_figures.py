@@ -12,7 +12,7 @@ import dpmjax
 from dpmjax import Dataset, InputError, Labelled
 from dpmjax.io.provenance import record_of, recorded
 from dpmjax.learning import holdout
-from dpmjax.learning.pipeline import Run
+from dpmjax.learning.run import Run
 from dpmjax.learning.workdir import train_in
 from tests import synthetic
 from tests.test_training import SMALL

@@ -17,7 +17,7 @@ from dpmjax import Dataset, InputError, Labelled, Photo, TrainConfig
 from dpmjax.cli.main import main
 from dpmjax.learning import negatives, task, trainer
 from dpmjax.learning.checkpoint import load_checkpoint
-from dpmjax.learning.pipeline import Run
+from dpmjax.learning.run import Run
 from dpmjax.learning.workdir import train_in
 from tests.synthetic import scene
 from tests.test_cli import SMALL as SMALL_FLAGS

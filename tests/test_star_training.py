@@ -14,7 +14,7 @@ from dpmjax.learning import negatives, positives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.ensemble import member_configs
 from dpmjax.learning.folds import weights_without_each_fold
-from dpmjax.learning.pipeline import Run
+from dpmjax.learning.run import Run
 from dpmjax.learning.solver import solve
 from dpmjax.learning.star_parts import place_anchors
 from dpmjax.learning.task import Background

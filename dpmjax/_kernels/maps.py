@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpmjax._kernels.arrays import compact, settled, take
+from dpmjax._kernels.arrays import Array, compact, settled, take
 from dpmjax._kernels.loops import scratch
 from dpmjax._kernels.queues import Queue
 from dpmjax._kernels.tiles import Storage, Tiles
@@ -45,13 +45,13 @@ class Map:
         return Map(settled(reduce(combine, quarters)), self.tiles)
 
 
-def plan_map(grid: np.ndarray, places: int) -> Tiles:
+def plan_map(grid: np.ndarray, ring: Array, places: int) -> Tiles:
     """Tiles the places of a 6 x 6 filter in levels of `grid` [entries, 2] cells.
 
     They end one place past the last that touches the image. All further ones have its value.
     """
-    extent = (grid + FILTER_SIDE - 1) * grid.all(axis=1, keepdims=True)
-    return Tiles.covering(np.array(1 - FILTER_SIDE), extent, TILE, places)
+    extent = (grid + FILTER_SIDE + 1 - 2 * int(ring)) * grid.all(axis=1, keepdims=True)
+    return Tiles.covering(np.array(ring - FILTER_SIDE), extent, TILE, places)
 
 
 def slot_terms(

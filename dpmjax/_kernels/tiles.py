@@ -123,19 +123,21 @@ class Tiles:
 
 
 class Storage(NamedTuple):
-    """Where a pyramid's cells are: level after level, row by row, without the outermost ring.
+    """Where a pyramid's cells are: level after level, row by row.
 
     Attributes:
         first: [entries] the address of each level's first cell.
         stride: [entries] how far apart its rows are.
         shape: [entries, 2] its stored rows and columns.
         outside: The address of the cell that stands for all others.
+        ring: [] how many of a level's outermost cells are not stored.
     """
 
     first: Array
     stride: Array
     shape: Array
     outside: int
+    ring: Array
 
     def addresses(self, level: Array, corner: Array, shape: tuple[int, ...]) -> Array:
         """Returns those [..., rows, columns] of windows at some levels and corners [..., 2]."""
@@ -145,7 +147,7 @@ class Storage(NamedTuple):
         """Returns `addresses` as a term for each row [..., rows] and column [..., columns]."""
         xp = namespace(self, level, corner)
         first, stride, stored = (xp.asarray(table)[level] for table in self[:3])
-        y, x = (corner[..., axis, None] - 1 + xp.arange(shape[axis]) for axis in (0, 1))
+        y, x = (corner[..., axis, None] - self.ring + xp.arange(shape[axis]) for axis in (0, 1))
         starts = first[..., None] + y * stride[..., None]
         down = xp.where((y >= 0) & (y < stored[..., :1]), starts, self.outside)
         across = xp.where((x >= 0) & (x < stored[..., 1:]), x, self.outside)

@@ -65,9 +65,15 @@ _programs = _Programs()
 
 
 def compiled[**Arguments, Result](
-    function: Callable[Arguments, Result], *, static_argnames: str | tuple[str, ...] = ()
+    function: Callable[Arguments, Result],
+    *,
+    static_argnames: str | tuple[str, ...] = (),
+    all_cores: bool = False,
 ) -> Callable[Arguments, Result]:
-    """Is `jax.jit` with the library's compiler options, its caches, and recycled memory."""
+    """Is `jax.jit` with the library's compiler options, its caches, and recycled memory.
+
+    With `all_cores` it has XLA's own options, which suit a program of few, large kernels.
+    """
     names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
     signature = inspect.signature(function)
     # Inside another program, which takes over its buffers and has options of its own.
@@ -87,7 +93,7 @@ def compiled[**Arguments, Result](
         def trace() -> Program:
             run, buffers, results = traced_once(function, static, arrays, setting)
             run.__name__ = getattr(function, "__name__", "program")
-            options = _CPU_OPTIONS if on_cpu() else None
+            options = _CPU_OPTIONS if on_cpu() and not all_cores else None
             return jax.jit(run, donate_argnums=0, compiler_options=options), buffers, results
 
         run, buffers, results = _programs.get((call, *static.items(), setting, *kinds), trace)

@@ -10,12 +10,15 @@ from dpmjax._runtime.hosts import JOINING_SECONDS, join_hosts
 from dpmjax.cli.command import Command
 from dpmjax.detection.settings import Options
 from dpmjax.errors import InputError
+from dpmjax.features.networks.pretrained import use_weights, weights_folder
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.layouts import FORMATS, load_dataset
 from dpmjax.notes import say
 from dpmjax.search.methods import METHOD_NAMES
 
-MODEL_HELP = "A bundled model's name, a .safetensors file or a voc-release5 .mat file."
+MODEL_HELP = (
+    "A bundled model's name, a work folder, a .safetensors file or a voc-release5 .mat file."
+)
 
 
 def declare_options(command: Command, models: list[str], threshold_default: str) -> None:
@@ -62,6 +65,19 @@ def declare_options(command: Command, models: list[str], threshold_default: str)
         "--nobox_regression turns it off.",
     )
     declare_kernels(command)
+    declare_weights(command)
+
+
+def declare_weights(command: Command) -> None:
+    """Declares the folder of networks' weights, which holds once parsed."""
+    about = "A folder that has a pretrained network's weights. Default: download them once."
+    command.flag(flags.DEFINE_string, "weights", None, about)
+
+    def choose() -> None:
+        command.contexts.callback(use_weights, weights_folder())
+        use_weights(command.flags.weights or weights_folder())
+
+    command.once_parsed.append(choose)
 
 
 def declare_kernels(command: Command) -> None:

@@ -50,7 +50,9 @@ class Padded(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def padded(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> Padded | None:
-    """Pads a photo to the smallest usual one that holds it. None if it is too large for that."""
+    """Pads a photo to the smallest usual one that holds it. None if it must go alone."""
+    if sampling.pooled:
+        return None
     finest = sampling.finest_shape(shape, targets)
     if max(math.prod(finest), math.prod(shape)) > _MOST_PIXELS:
         return None

@@ -16,11 +16,13 @@ import numpy as np
 from dpmjax._runtime.compilation import Bundle
 from dpmjax._runtime.devices import dense, local_devices
 from dpmjax._runtime.hosts import on_all_hosts, require_same
+from dpmjax._runtime.threads import in_parallel
 from dpmjax.detection.batches import BATCH_SIZES, find_in_batches, padded
 from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.layout import Sampling
 from dpmjax.detection.pieces import Piece, is_cropped, lay_out
-from dpmjax.detection.scan import scan
+from dpmjax.detection.rivals import contested
+from dpmjax.detection.scan import looked_at, scan
 from dpmjax.detection.searcher import Searcher, grouped, searcher_for
 from dpmjax.detection.settings import Options, settings_for, sizes_sought
 from dpmjax.errors import InputError
@@ -125,14 +127,25 @@ def detect_in_pyramid(
     if not np.isfinite(np.asarray(pyramid.cells)).all():
         raise InputError("the pyramid's features must be finite")
     levels, pyramid = jax.device_get(pyramid.levels), jax.device_put(pyramid)
-    shape = image_shape or tuple((levels.grid[0] * levels.cell_size[0]).tolist())
+    shape = image_shape or tuple(
+        (levels.grid[0] * (levels.cell_size[0], levels.cell_width[0])).tolist()
+    )
     least, most = options.get("min_size") or 0, options.get("max_size") or math.inf
 
-    def run(model: Model) -> Detections:
+    def searcher_of(model: Model) -> Searcher:
         pyramid.check_fits(model.channels, model.label)
-        searcher = searcher_for(model, settings_for(model, options | {"min_size": least or 1}))
-        heights = np.outer([each.shape[0] for each in searcher.target.geometries], levels.cell_size)
+        sizes: Options = {"min_size": least or 1}
+        if model.pooled:  # The pyramid's map cannot be enlarged any more.
+            sizes = {"min_size": None, "max_size": None}
+        return searcher_for(model, settings_for(model, options | sizes))
+
+    def run(searcher: Searcher) -> Detections:
+        model, geometries = searcher.model, searcher.target.geometries
+        heights = np.outer([e.shape[0] - 2 * e.border for e in geometries], levels.cell_size)
         numbers = [set(levels.number[(least <= row) & (row <= most)].tolist()) for row in heights]
+        if model.pooled:
+            own = searcher.target.root_levels((round(shape[0]), round(shape[1])))
+            numbers = list(map(set.intersection, numbers, own))
         if not has_finer(levels, depth := model.geometries[0].depth).any():
             raise InputError(f"the {model.label} model needs {depth} levels an octave apart")
         roots = [list(map(Bundle.of, searcher.target.roots(levels, numbers)))]
@@ -141,9 +154,10 @@ def detect_in_pyramid(
             found = [visit(pyramid, 0)]
             return [again[0](pyramid)] if revisit and (again := revisit(found)) else found
 
-        return _in_pieces([searcher], [(levels, roots)], shape, one_piece)[0]
+        return _in_pieces([searcher], [(levels, roots)], shape, one_piece, feature_map)[0]
 
-    return merge(list(map(run, models)))
+    feature_map, searchers = jax.device_get(pyramid.feature_map), list(map(searcher_of, models))
+    return merge(contested(list(map(run, searchers)), searchers))
 
 
 class Detector:
@@ -185,7 +199,8 @@ class Detector:
             results = find_in_batches(group, list(waiting.values()), self._devices)
             for number, by_class in zip(waiting, results, strict=True):
                 found[number] |= zip(group, by_class, strict=True)
-        return [[each[searcher] for searcher in self._searchers] for each in found]
+        by_class = ([each[searcher] for searcher in self._searchers] for each in found)
+        return [contested(each, self._searchers) for each in by_class]
 
     def identity(self) -> list:
         """Returns all that decides the detections in an image."""
@@ -229,7 +244,11 @@ def _pieces(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> lis
 def _in_photo(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> list[Detections]:
     pieces = _pieces(group, sampling, image)
     tables = [(each.plan.levels, each.roots) for each in pieces]
-    return _in_pieces(group, tables, image.shape, partial(scan, image, group[0].features, pieces))
+    seen = looked_at(image, features := group[0].features, pieces)
+    feature_map = getattr(seen, "cells", None)
+    return _in_pieces(
+        group, tables, image.shape, partial(scan, seen, features, pieces), feature_map
+    )
 
 
 def _in_pieces(
@@ -237,6 +256,7 @@ def _in_pieces(
     pieces: Sequence[tuple[Levels, Sequence[list[Bundle]]]],
     shape: tuple[int, ...],
     scan_pieces: Callable[[Callable, Callable | None], list],
+    feature_map: np.ndarray | None,
 ) -> list[Detections]:
     """Is `Finder.find` a piece at a time, with no capacity that can overflow.
 
@@ -245,18 +265,21 @@ def _in_pieces(
         pieces: Each piece's table of levels, and each class's roots in it.
         shape: The photo's.
         scan_pieces: Is `scan`, given its two visitors.
+        feature_map: A network's, for the box filters.
     """
     results: dict[int, Detections] = {}
     waiting = list(range(len(group)))
+    # A lone piece leaves the other cores to its classes, if they have the device that it is on.
+    over_classes = in_parallel if len(pieces) == len(local_devices()) == 1 else map
 
     def visit(attempt: int, pyramid: Pyramid, index: int) -> dict[int, Any]:
-        (levels, roots), shared, found = pieces[index], {}, {}  # type: ignore[var-annotated]
-        for number in waiting:
+        (levels, roots), shared = pieces[index], {}  # type: ignore[var-annotated]
+
+        def search(number: int) -> Any:
             slots = group[number].search(pyramid, roots[number], shared, attempt)
-            found[number] = (
-                slots if group[number].finder.rescore else group[number].hits(levels, slots)
-            )
-        return found
+            return slots if group[number].finder.rescore else group[number].hits(levels, slots)
+
+        return dict(zip(waiting, over_classes(search, waiting), strict=True))
 
     def revisit(found: list[dict]) -> dict[int, Callable[[Pyramid], dict]]:
         jobs: dict[int, list] = {}
@@ -282,6 +305,6 @@ def _in_pieces(
             searcher, hits = group[number], [each[number] for each in found]
             if searcher.finder.rescore:
                 hits = list(map(searcher.hits, (levels for levels, _ in pieces), hits))
-            results[number] = searcher.finish(hits, shape).after(results.get(number))
+            results[number] = searcher.finish(hits, shape, feature_map).after(results.get(number))
         waiting[:] = [number for number in waiting if results[number].overflowed]
     return [results[number] for number in range(len(group))]

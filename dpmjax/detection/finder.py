@@ -14,10 +14,11 @@ from dpmjax.detection.settings import Settings
 from dpmjax.detection.suppression import Overlap, choose, lowest_voter
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.model import Model
-from dpmjax.scoring.extents import Frames, regress_boxes
+from dpmjax.scoring.extents import Frames, box_moves, regress_boxes
 from dpmjax.search.placements import Placements, Query
 
 _ANY_NUMBER = 2**30
+_BOX_MOVES = 2  # The second sees the object from nearer.
 _STATIC = {"static": True}
 
 Shape = tuple[int, ...] | Array
@@ -33,7 +34,8 @@ class Finder:
         queries: What each call is asked. Their threshold is low enough for all voters.
         frames: The filters' shapes.
         components: [views] the component that each view shows.
-        regression: [views, 4, 2 * filters + 1] if boxes are regressed.
+        regression: [views, 4, 2 * filters + 1] if boxes are regressed from the parts.
+        box_filters: [4, 5, 5, channels] if they are regressed from a feature map.
         overlap: The rule of suppression.
         margin: [] how much less than a detection its voters may score, if there is voting.
         threshold: [] the score that a detection must exceed.
@@ -49,6 +51,7 @@ class Finder:
     frames: Frames
     components: Array
     regression: Array | None
+    box_filters: Array | None
     overlap: Overlap
     margin: Array | None
     threshold: Array
@@ -66,13 +69,15 @@ class Finder:
         margin = np.array(model.voting, np.float32) if refines and model.voting else None
         least, weights = lowest_voter(threshold, margin), method.weights(model)
         aids = [method.aids(model, each, number, least) for number, each in enumerate(weights)]
+        usual = Overlap.of("own" if model.family == "star" else "smaller", model.covered)
         return Finder(
             weights=weights,
             queries=[Query(least, each, enough=np.int32(0)) for each in aids],
             frames=Frames.of(model),
             components=model.view_components,
             regression=model.regression if refines else None,
-            overlap=Overlap.of("own" if model.family == "star" else "smaller", model.covered),
+            box_filters=model.box_filters if refines else None,
+            overlap=usual if model.overlap is None else Overlap.of("union", model.overlap),
             margin=margin,
             threshold=threshold,
             top_k=np.array(min(settings.top_k or _ANY_NUMBER, _ANY_NUMBER), np.int32),
@@ -97,8 +102,17 @@ class Finder:
         if self.rescore:
             pairs = zip(calls, found, self.to_rescore(found), strict=True)
             found = [self.rescore(*call, each, chosen) for call, each, chosen in pairs]
-        best = self.numbered(found).best(room)
-        return self.finish(best.located(self.frames, pyramid.levels), shape, most)
+        best = self.numbered(found).best(room).located(self.frames, pyramid.levels)
+        return self.finish(self.moved(best, pyramid.feature_map, shape), shape, most)
+
+    def moved(self, found: Placements, feature_map: Array | None, shape: Shape) -> Placements:
+        """Moves located placements' boxes by the box filters, if there are any."""
+        if self.box_filters is None or feature_map is None or not len(found):
+            return found
+        move, boxes = box_moves(self.box_filters, feature_map), found.boxes
+        for _ in range(_BOX_MOVES):
+            boxes = move(clip_boxes(boxes, shape), shape)
+        return found.replace(boxes=boxes)
 
     def to_rescore(self, found: Sequence[Placements]) -> list[Array]:
         """Marks [slots] the best hypotheses among all that were found in a photo."""

@@ -16,12 +16,14 @@ from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax.detection.detections import Detections, merge
 from dpmjax.detection.finder import Finder
 from dpmjax.detection.layout import Sampling, Target, needed_levels
+from dpmjax.detection.rivals import contested
 from dpmjax.detection.searcher import Searcher, grouped, searcher_for
 from dpmjax.detection.settings import Options, settings_for
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
+from dpmjax.features.networks.network import Network
 from dpmjax.features.plan import Plan, check_size
-from dpmjax.features.pyramid import build_pyramid
+from dpmjax.features.pyramid import Pyramid, build_pyramid
 from dpmjax.io.model_file import ModelLike, as_model
 
 # A whole pyramid's plan, and each target's roots in it.
@@ -58,15 +60,24 @@ def detect_fixed(
         encoders = {each.encoding: each.encoder for each in group if each.encoder}
         stages = partial(
             _detect,
+            shape=image.shape[:2],
             encode=tuple(function for function, _ in encoders.values()),
             uses=tuple([*encoders, None].index(each.encoding) for each in group),
             room=int(max_candidates),
             most=int(max_detections),
         )
         finders, bases = [each.finder for each in group], [each[1] for each in encoders.values()]
-        arguments = group[0].model.features, finders, bases, Bundle.of(tables), image
+        features = group[0].model.features
+        arguments = (
+            features,
+            finders,
+            bases,
+            Bundle.of(tables),
+            source_of(features, image, tables[0]),
+        )
         found |= dict(zip(group, on_any_device(stages, *arguments), strict=True))
-    return merge([each.named(found[each]) for each in searchers], max_detections)
+    by_class = [each.named(found[each]) for each in searchers]
+    return merge(contested(by_class, searchers), max_detections)
 
 
 def plan_whole(
@@ -74,27 +85,45 @@ def plan_whole(
 ) -> Tables:
     """Plans one pyramid with all the levels that some targets need, and no room to spare."""
     check_size(shape := (image_shape[0], image_shape[1]))
-    check_size(sampling.finest_shape(shape, targets), " once enlarged, and is taken whole")
-    plan = sampling.plan(shape, needed_levels(shape, targets) or {0})
+    if sampling.pooled:
+        plan: Any = sampling.plan_pooled(shape, targets)
+    else:
+        check_size(sampling.finest_shape(shape, targets), " once enlarged, and is taken whole")
+        plan = sampling.plan(shape, needed_levels(shape, targets) or {0})
     return plan, [each.roots(plan.levels, each.root_levels(shape)) for each in targets]
 
 
-@partial(compiled, static_argnames=("encode", "uses", "room", "most"))
+def source_of(features: Features, image: Array, plan: Any) -> Array:
+    """Returns what a whole pyramid is made from: a network's feature map, or else the image."""
+    if isinstance(features, Network):
+        return features.feature_map(jnp.asarray(image), plan.grid).cells
+    return image
+
+
+def whole_pyramid(features: Features, source: Array, plan: Any) -> Pyramid:
+    """Is `build_pyramid` for what `source_of` returns."""
+    if not isinstance(features, Network):
+        source = pack_photo(jnp.asarray(source), math.prod(source.shape[:2]))
+    return build_pyramid(features, source, plan)
+
+
+@partial(compiled, static_argnames=("shape", "encode", "uses", "room", "most"))
 def _detect(
     features: Features,
     finders: list[Finder],
     bases: list[Array],
     tables: Bundle[Tables],
-    image: Array,
+    source: Array,
     *,
+    shape: tuple[int, ...],
     encode: tuple[Callable, ...],
     uses: tuple[int, ...],
     room: int,
     most: int,
 ) -> list[Detections]:
     """Goes from pixels to each class's boxes. A class `uses` one of the encodings, or none."""
-    (plan, roots), shape = tables.opened(), image.shape[:2]
-    pyramid = build_pyramid(features, pack_photo(jnp.asarray(image), math.prod(shape)), plan)
+    plan, roots = tables.opened()
+    pyramid = whole_pyramid(features, source, plan)
     encoded = [*(each(basis, pyramid) for each, basis in zip(encode, bases, strict=True)), None]
     return [
         finder.find(pyramid, own, encoded[number], shape, room, most)

@@ -8,8 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dpmjax.errors import InputError
 from dpmjax.features.base import Features
-from dpmjax.features.plan import CELL_SIZE, Crop, Levels, Plan, Scales, Shape, plan_pyramid
+from dpmjax.features.networks.network import MOST_MAP_CELLS, Network, map_grid
+from dpmjax.features.plan import (
+    CELL_SIZE,
+    Crop,
+    Levels,
+    Plan,
+    Scales,
+    Shape,
+    check_size,
+    plan_pyramid,
+)
+from dpmjax.features.pooled import FINEST_ROOT_CELL, ROW, PooledPlan, divisions, plan_pooled
 from dpmjax.models.model import AnyGeometry
 from dpmjax.search.methods import Method
 from dpmjax.search.roots import Region
@@ -73,6 +85,58 @@ class Target:
         return self.method.plan(self.geometries, levels, regions, pixels)
 
 
+@dataclasses.dataclass(frozen=True)
+class PooledTarget(Target):
+    """The same for pooled levels. Its `min_sizes` are 0 unless a size was asked for.
+
+    Attributes:
+        aspects: The least and the most width over height of the objects sought.
+        map_cells: The usual size of the feature map.
+    """
+
+    aspects: tuple[float, float] = (1, 1)
+    map_cells: int = 0
+
+    def grid(self, photo_shape: Shape) -> Shape:
+        """Returns that of the feature map, which doubles until it shows the smallest object."""
+        cells, inner = (
+            self.map_cells,
+            min(each.shape[0] - 2 * each.border for each in self.geometries),
+        )
+        while least := min(self.min_sizes):
+            if inner * FINEST_ROOT_CELL * photo_shape[0] / map_grid(photo_shape, cells)[0] <= least:
+                break
+            if (cells := 2 * cells) > MOST_MAP_CELLS:
+                raise InputError(
+                    f"objects of {least:g} pixels are too small a share of {photo_shape[1]}x"
+                    f"{photo_shape[0]} for a network: give a larger min_size, or cut the photo up"
+                )
+        return map_grid(photo_shape, cells)
+
+    def root_levels(self, photo_shape: Shape) -> list[list[int]]:
+        """See `Target`."""
+        grid, step = self.grid(photo_shape), 2 ** (1 / self.per_octave)
+
+        def of_view(geometry: AnyGeometry, least: float) -> list[int]:
+            inner = [side - 2 * geometry.border for side in geometry.shape]
+            rows, columns = (
+                np.array(divisions(self.per_octave, cells, side / FINEST_ROOT_CELL), int)
+                for cells, side in zip(inner, grid, strict=True)
+            )
+            heights = (photo_shape[0] * inner[0] / rows)[:, None]
+            aspects = photo_shape[1] * inner[1] / columns / heights
+            wanted = (least < heights * step) & (heights < (self.max_size or math.inf) * step)
+            wanted = wanted & (self.aspects[0] <= aspects) & (aspects <= self.aspects[1])
+            return list((ROW * rows[:, None] + columns)[wanted].tolist())
+
+        return list(map(of_view, self.geometries, self.min_sizes))
+
+    def with_part_levels(self, numbers: Iterable[Iterable[int]]) -> set[int]:
+        """See `Target`."""
+        depths = range(self.geometries[0].depth)
+        return {number << depth for each in numbers for number in each for depth in depths}
+
+
 class Sampling(NamedTuple):
     """All that a pyramid's plan depends on: its scales, and its features but for their weights."""
 
@@ -88,6 +152,18 @@ class Sampling(NamedTuple):
     def features(self) -> Features:
         """The features, with no weights."""
         return self.structure.unflatten([None] * self.structure.num_leaves)
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the levels are pooled from a network's feature map."""
+        return isinstance(self.features, Network)
+
+    def plan_pooled(self, photo_shape: Shape, targets: Sequence[Any]) -> PooledPlan:
+        """Plans all the pooled levels that some targets need."""
+        check_size(photo_shape)
+        grid = max(each.grid(photo_shape) for each in targets)
+        numbers = needed_levels(photo_shape, targets) or {2 * ROW + 2}
+        return plan_pooled(photo_shape, grid, numbers, self.scales.per_octave)
 
     def plan(self, photo_shape: Shape, numbers: Iterable[int], crop: Crop | None = None) -> Plan:
         """Is `plan_pyramid`."""

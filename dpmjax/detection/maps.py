@@ -1,7 +1,6 @@
 """The scores of an object and of its parts at every place, as differentiable maps."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,14 +10,13 @@ import jax
 import numpy as np
 
 from dpmjax._kernels.arrays import Array
-from dpmjax._kernels.resample import pack_photo
 from dpmjax._kernels.tiles import Tiles
 from dpmjax._runtime.devices import use_kernels
-from dpmjax.detection.fixed import plan_whole
+from dpmjax.detection.fixed import plan_whole, source_of, whole_pyramid
 from dpmjax.detection.searcher import searcher_for
 from dpmjax.detection.settings import settings_for
 from dpmjax.features.plan import Levels
-from dpmjax.features.pyramid import Pyramid, build_pyramid
+from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.model_file import ModelLike, as_model
 from dpmjax.models.model import Model
 from dpmjax.search.exact import exact_maps
@@ -37,13 +35,15 @@ class ScoreMap:
         scores: [rows, columns] the object's, with its parts at their best places.
         parts: [filters, rows, columns] the response of the root, and of each part at that place.
         origin: The cell (y, x) of the root's top left corner at row and column 0.
-        cell_size: The side of the root's cells in pixels.
+        cell_size: The height of the root's cells in pixels.
+        cell_width: Their width, which differs only on a network's features.
     """
 
     scores: Array
     parts: Array
     origin: tuple[int, int] = dataclasses.field(metadata=_STATIC)
     cell_size: float = dataclasses.field(metadata=_STATIC)
+    cell_width: float = dataclasses.field(metadata=_STATIC)
 
 
 def score_maps(
@@ -70,6 +70,7 @@ def score_maps(
         "min_size": min_size,
         "max_size": max_size,
     }
+    sources: dict = {}
     pyramids: dict = {}
 
     def of_class(model: Model) -> list[dict[int, ScoreMap]]:
@@ -82,9 +83,10 @@ def score_maps(
         else:
             chex.assert_shape(image, (None, None, 3))
             plan, [roots] = plan_whole(image.shape, (target,), sampling)
+            if (grid := getattr(plan, "grid", None)) not in sources:
+                sources[grid] = source_of(model.features, image, plan)
             if (key := (sampling, plan.levels.number.tobytes())) not in pyramids:
-                photo = pack_photo(image, math.prod(image.shape[:2]))
-                pyramids[key] = jax.jit(build_pyramid)(model.features, photo, plan)
+                pyramids[key] = jax.jit(whole_pyramid)(model.features, sources[grid], plan)
             pyramid, levels = pyramids[key], plan.levels
         solve = star_maps if model.family == "star" else exact_maps
         calls = zip(searcher.finder.weights, roots, strict=True)
@@ -108,7 +110,8 @@ def _slots(levels: Levels, roots: Tiles | Sites) -> list[dict[int, ScoreMap]]:
     views: list[dict[int, ScoreMap]] = [{} for _ in range(first.shape[1])]
     for entry, view in np.argwhere((last >= first).all(axis=2)).tolist():
         slots = tiles.slots(entry, first[entry, view], last[entry, view])
-        place = tuple(first[entry, view].tolist()), float(levels.cell_size[entry])
+        cell = float(levels.cell_size[entry]), float(levels.cell_width[entry])
+        place = tuple(first[entry, view].tolist()), *cell
         views[view][int(levels.number[entry])] = ScoreMap(slots, slots, *place)
     return views
 

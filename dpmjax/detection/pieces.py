@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _MOST_ENLARGED = 10**10  # Pixels. A CPU would take hours for more.
 _MOST_FILL = 0.85  # Leaves the searches room for the padding of more levels.
 _MOST_LEVELS = 24
 _BEYOND = 2**23
+_PIXELS_PER_POOLED_CELL = 8  # An image of so many has about as many roots.
 
 Rectangle = tuple[np.ndarray, np.ndarray]
 
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
     """Some levels, or a crop of them.
 
     Attributes:
-        plan: How to build it.
+        plan: How to build it. A pooled pyramid is one piece, with a `PooledPlan`.
         bucket: The pixels of its largest image that it has room for.
         tables: The plan as one array.
         roots: For each target, those of each call of its search.
@@ -71,6 +72,8 @@ class _Draft(NamedTuple):
 @functools.lru_cache(maxsize=128)
 def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> list[Piece]:
     """Returns the pieces that some targets need in a photo. Most share one bucket."""
+    if sampling.pooled:
+        return [_pooled(shape, targets, sampling)]
     levels, numbers = needed_levels(shape, targets), [each.root_levels(shape) for each in targets]
     if not levels:
         return []
@@ -106,6 +109,9 @@ def lay_out(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> li
 def is_cropped(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) -> bool:
     """Tells whether a photo's levels are too large to be whole. Refuses what cannot be cut."""
     check_size(shape)
+    if sampling.pooled:
+        sampling.plan_pooled(shape, targets)
+        return False
     finest = sampling.finest_shape(shape, targets)
     if sampling.features.reach is None or any(each.context == math.inf for each in targets):
         check_size(finest, " once enlarged, and is not cut for a model of unbounded reach")
@@ -116,6 +122,17 @@ def is_cropped(shape: Shape, targets: tuple[Target, ...], sampling: Sampling) ->
             f"{_MOST_ENLARGED // 10**6} megapixels: give a larger min_size"
         )
     return max(math.prod(finest), math.prod(shape)) > WHOLE_PIXELS
+
+
+def _pooled(shape: Shape, targets: Sequence[Target], sampling: Sampling) -> Piece:
+    """Returns the one piece of a pooled pyramid."""
+    plan: Any = sampling.plan_pooled(shape, targets)
+    bucket = _PIXELS_PER_POOLED_CELL * plan.capacity
+    roots = {
+        each: list(map(Bundle.of, each.roots(plan.levels, each.root_levels(shape), bucket)))
+        for each in set(targets)
+    }
+    return Piece(plan, bucket, Bundle.of(plan), [roots[each] for each in targets])
 
 
 def _chains(levels: Collection[int], sampling: Sampling) -> dict[int, list[int]]:

@@ -5,8 +5,10 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpmjax._kernels.resample import image_in, pack_photo
@@ -16,7 +18,9 @@ from dpmjax._runtime.devices import current_device, on_cpu
 from dpmjax._runtime.threads import in_parallel
 from dpmjax.detection.pieces import Piece
 from dpmjax.features.base import Features
+from dpmjax.features.networks.network import FeatureMap, Network
 from dpmjax.features.plan import CELL_SIZE, Plan
+from dpmjax.features.pooled import PooledPlan
 from dpmjax.features.pyramid import Pyramid, build_pyramid, resample_photo
 
 _HELD_BYTES = 1536 * 2**20
@@ -28,7 +32,7 @@ _turns: dict[jax.Device, threading.Semaphore] = collections.defaultdict(
 
 
 def scan[Result](
-    image: np.ndarray,
+    image: np.ndarray | FeatureMap,
     features: Features,
     pieces: Sequence[Piece],
     visit: Callable[[Pyramid, int], Result],
@@ -37,7 +41,7 @@ def scan[Result](
     """Calls `visit(pyramid, index)` for each piece, and returns the results.
 
     Args:
-        image: [height, width, 3] uint8.
+        image: [height, width, 3] uint8, or what `looked_at` made of it.
         features: What makes the cells.
         pieces: From `lay_out`.
         visit: Returns what it finds in a piece, as finished arrays. It may not keep the pyramid.
@@ -45,12 +49,15 @@ def scan[Result](
             whose results replace the first.
     """
     held: dict[int, jax.Array] = {}
+    seen: Any = looked_at(image, features, pieces)
 
     @functools.lru_cache(maxsize=1)  # Whole pieces all read the same.
     def window(y1: int, x1: int, y2: int, x2: int, room: int) -> jax.Array:
-        return jax.device_put(pack_photo(image[y1:y2, x1:x2], room))
+        return jax.device_put(pack_photo(seen[y1:y2, x1:x2], room))
 
     def read(piece: Piece) -> jax.Array:
+        if isinstance(seen, FeatureMap):
+            return jnp.asarray(seen.cells)
         return window(*piece.plan.window.ravel().tolist(), piece.photo_room)
 
     def packed(piece: Piece) -> jax.Array | np.ndarray:
@@ -88,10 +95,19 @@ def scan[Result](
     return results
 
 
+def looked_at(
+    image: np.ndarray | FeatureMap, features: Features, pieces: Sequence[Piece]
+) -> np.ndarray | FeatureMap:
+    """Returns what some pieces are made from: a network's feature map, or else the image."""
+    if isinstance(features, Network) and isinstance(image, np.ndarray):
+        return features.feature_map(image, cast(PooledPlan, pieces[0].plan).grid)
+    return image
+
+
 @compiled
 def cells_of(features: Features, photo: jax.Array | np.ndarray, tables: Bundle[Plan]) -> jax.Array:
     """Returns the cells of `build_pyramid`."""
-    return jax.numpy.asarray(build_pyramid(features, photo, tables.opened()).cells)
+    return jnp.asarray(build_pyramid(features, photo, tables.opened()).cells)
 
 
 @compiled

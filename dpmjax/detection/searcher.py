@@ -14,10 +14,11 @@ from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax._runtime.devices import OnEachDevice
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.finder import Finder
-from dpmjax.detection.layout import Sampling, Target
+from dpmjax.detection.layout import PooledTarget, Sampling, Target
 from dpmjax.detection.pieces import Piece, lay_out
 from dpmjax.detection.settings import Settings
 from dpmjax.features.base import Features
+from dpmjax.features.networks.network import Network
 from dpmjax.features.plan import CELL_SIZE, Levels, Scales
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.models.model import Model, content_of
@@ -57,6 +58,13 @@ class Searcher:
         pairs = zip(sizes, geometries, strict=True)
         finest_cell = min(size / each.shape[0] / 2 ** (each.depth - 1) for size, each in pairs)
         self.extra_octave = model.extra_octave if finest_cell < CELL_SIZE / 2 else None
+        if isinstance(model.features, Network):
+            asked = {"min_sizes": (settings.min_size or 0,) * len(sizes)}
+            pooling = {"aspects": model.aspects, "map_cells": model.features.map_cells}
+            self.target, self.extra_octave = (
+                PooledTarget(**vars(self.target) | asked | pooling),
+                None,
+            )
 
     @functools.cached_property
     def on_devices(self) -> OnEachDevice[tuple[Finder, Features]]:
@@ -132,7 +140,9 @@ class Searcher:
         # A photo's pieces add up to more work than float32 counts exactly.
         return hits.located(self.finder.frames, levels).replace(work=hits.work.astype(float))
 
-    def finish(self, hits: Sequence[Placements], shape: tuple[int, ...]) -> Detections:
+    def finish(
+        self, hits: Sequence[Placements], shape: tuple[int, ...], feature_map: Array | None = None
+    ) -> Detections:
         """Returns the detections in a photo, given the hits in all its pieces."""
         filters = len(self.finder.frames.zooms)
         steps = filters if self.model.family == "star" else self.model.geometries[0].depth
@@ -144,7 +154,8 @@ class Searcher:
                     boxes=nothing.reshape(0, 4), filter_boxes=nothing.reshape(0, filters, 4)
                 )
             ]
-        found = self.finder.finish(Placements.joined(hits), shape, int(self.finder.top_k))
+        moved = self.finder.moved(Placements.joined(hits), feature_map, shape)
+        found = self.finder.finish(moved, shape, int(self.finder.top_k))
         return self.named(found).trimmed()
 
     def named(self, found: Detections) -> Detections:

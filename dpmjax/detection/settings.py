@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import jax
 
 from dpmjax.errors import InputError, check_types
+from dpmjax.features.networks.network import Network, map_grid
 from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
+from dpmjax.features.pooled import FINEST_ROOT_CELL
 from dpmjax.io.model_file import bundled_models
 from dpmjax.models.model import Model
 from dpmjax.search.methods import METHODS, Bounded, Method
@@ -75,7 +77,7 @@ def settings_for(model: Model, options: Options) -> Settings:
     _check_ranges(own | plain)
     method = _method(model, given.pop("method", model.method), given.pop("error_probability", None))
     settings = Settings(method, **own | given)
-    smallest = settings.min_size or min(model.native_heights)
+    smallest = settings.min_size or (0 if model.pooled else min(model.native_heights))
     if settings.max_size is not None and settings.max_size < smallest:
         raise InputError(
             f"max_size is {settings.max_size:g}, but the {model.label} model starts at "
@@ -132,4 +134,11 @@ def sizes_sought(model: Model, settings: Settings | None = None) -> str:
     heights = (
         f"{least:.0f} to {most:.0f} pixels high" if most else f"{least:.0f} pixels high or more"
     )
+    if model.pooled and not ((settings and settings.min_size) or model.min_size):
+        inner = min(each.shape[0] - 2 * each.border for each in model.geometries)
+        share = (
+            inner * FINEST_ROOT_CELL / map_grid((3, 4), cast(Network, model.features).map_cells)[0]
+        )
+        heights = f"about {share:.0%} of a 4:3 photo's height or more"
+        heights += f", and up to {most:.0f} pixels high" if most else ""
     return f"{model.label}: objects are sought if they are {heights}"

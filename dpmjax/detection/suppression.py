@@ -26,23 +26,24 @@ _VOTERS_PER_CHUNK = 256
 class Overlap(NamedTuple):
     """A box is dropped if it has over this `share` [] of an area in common with a better one.
 
-    That area is its own, or if `of_smaller` [], that of the smaller of the two.
+    The `rule` [] numbers that area among the smaller of the two, its own, and their union.
     """
 
     share: Array
-    of_smaller: Array
+    rule: Array
 
     @staticmethod
-    def of(rule: Literal["smaller", "own"], covered: float = 0.5) -> "Overlap":
-        """Returns a rule of `suppress`. Under "own", the share is `covered`."""
-        share = {"smaller": 2 / 3, "own": covered}[rule]
-        return Overlap(np.array(share, np.float32), np.array(rule == "smaller"))
+    def of(rule: Literal["smaller", "own", "union"], share: float = 0.5) -> "Overlap":
+        """Returns a rule of `suppress`. "smaller" has a share of its own."""
+        shares = {"smaller": 2 / 3, "own": share, "union": share}
+        return Overlap(np.array(shares[rule], np.float32), np.array([*shares].index(rule), "i4"))
 
     def covers(self, better: jax.Array, worse: jax.Array) -> Array:
         """Tells whether boxes [..., 4] are dropped."""
-        smaller = jnp.minimum(area(worse), area(better))
-        measure = jnp.where(self.of_smaller, smaller, area(worse))
-        return intersection(worse, better) > (self.share + _ROUNDING) * measure
+        shared, own, other = intersection(worse, better), area(worse), area(better)
+        measure = jnp.where(self.rule == 0, jnp.minimum(own, other), own)
+        measure = jnp.where(self.rule == 2, own + other - shared, measure)
+        return shared > (self.share + _ROUNDING) * measure
 
 
 def suppress(

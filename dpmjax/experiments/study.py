@@ -55,11 +55,15 @@ class Study(Experiment):
         super().__init__(command)
         given = self.given
         self._folder /= "quick" if given.quick else ""
-        if given.config.family != "hierarchy":
+        if given.config.implied_family() == "star":
             raise InputError("this experiment needs a hierarchy, so config.family must be that")
         # The paper has no box regression.
         self._config = dataclasses.replace(
-            given.config, box_regression=False, **(_QUICK_CONFIG if given.quick else {})
+            given.config,
+            family="hierarchy",
+            features=given.config.features or "hog",
+            box_regression=False,
+            **(_QUICK_CONFIG if given.quick else {}),
         )
         self._models = {
             class_name(each.label): each.replace(regression=None, voting=0.0)

@@ -6,8 +6,12 @@ from dpmjax.errors import InputError, enforce
 from dpmjax.features.base import MAX_REACH, Features, Given
 from dpmjax.features.colour import HogColour
 from dpmjax.features.hog import HOG
+from dpmjax.features.networks.dinov2 import Dinov2
+from dpmjax.features.networks.resnet import Resnet18
 
-FEATURES: dict[str, Features] = {each.name: each for each in (HOG, HogColour())}
+FEATURES: dict[str, Features] = {
+    each.name: each for each in (HOG, HogColour(), Resnet18(), Dinov2())
+}
 
 
 def as_features(features: Features | str) -> Features:

@@ -40,21 +40,25 @@ class Levels(NamedTuple):
 
     Attributes:
         number: [entries] the level number k.
-        grid: [entries, 2] rows and columns of cells, counting the outermost, which are not stored.
-        cell_size: [entries] the side of a cell in photo pixels.
+        grid: [entries, 2] rows and columns of cells, counting those of the `ring`.
+        cell_size: [entries] the height of a cell in photo pixels.
+        cell_width: [entries] its width, which differs only in a pooled pyramid.
         finer: [entries] the entry an octave finer, or -1.
         first: [entries] the address of its first stored cell.
         stride: [entries] how far apart the addresses of its rows are.
         origin: [entries, 2] where it starts in the whole level, if it is a crop of that.
+        ring: [] how many of a level's outermost cells are not stored: 1, or 0 in a pooled pyramid.
     """
 
     number: Array
     grid: Array
     cell_size: Array
+    cell_width: Array
     finer: Array
     first: Array
     stride: Array
     origin: Array
+    ring: Array
 
 
 class Scales(NamedTuple):
@@ -224,16 +228,17 @@ def plan_pyramid(
     stride = strips[:, 1] * STRIP_COLUMNS
     first = np.cumsum(stored[:, 0] * stride) - stored[:, 0] * stride
     finer = [number - scales.per_octave for number in numbers]
+    sides = table([CELL_SIZE * 2 ** (k / scales.per_octave) for k in numbers], dtype=np.float32)
     levels = Levels(
         number=table(numbers),
         grid=grid,
-        cell_size=table(
-            [CELL_SIZE * 2 ** (k / scales.per_octave) for k in numbers], dtype=np.float32
-        ),
+        cell_size=sides,
+        cell_width=sides,
         finer=table([numbers.index(k) + 1 if k in numbers else 0 for k in finer]) - 1,
         first=table(first),
         stride=stride,
         origin=table(low[own] // cells.clip(min=1), 2),
+        ring=np.ones((), np.int32),
     )
     wholes = (
         (int(images.offset[own[e]]), tuple(shapes[own[e]].tolist()), sources[e][2], int(first[e]))
@@ -248,6 +253,11 @@ def plan_pyramid(
         strips={c: Tiling.of(strips * (cells == c)) for c in (2, 4, 8)[not scales.extra_octave :]},
         wholes=tuple(wholes) if features.reach is None else (),
     )
+
+
+def has_cells(levels: Levels) -> np.ndarray:
+    """Tells which entries [entries] store any cell."""
+    return (np.asarray(levels.grid) > 2 * np.asarray(levels.ring)).all(axis=1)
 
 
 def has_finer(levels: Levels, depths: int) -> np.ndarray:

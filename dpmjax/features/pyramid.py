@@ -22,7 +22,9 @@ from dpmjax.errors import InputError
 from dpmjax.features.base import Features
 from dpmjax.features.hog import HOG
 from dpmjax.features.kinds import as_features, assumed_features
+from dpmjax.features.networks.network import Network
 from dpmjax.features.plan import CELL_SIZE, Levels, Plan, Scales, check_size, plan_pyramid
+from dpmjax.features.pooled import POOLED_LEVELS, PooledPlan, all_levels, plan_pooled, pooled_cells
 
 
 @jax.tree_util.register_dataclass
@@ -30,18 +32,20 @@ from dpmjax.features.plan import CELL_SIZE, Levels, Plan, Scales, check_size, pl
 class Pyramid:
     """Cells at several scales.
 
-    Cell (y, x) of a level covers the photo from (y, x) to (y + 1, x + 1) times its cell size.
-    The outermost cells, and all beyond them, read as one outside cell: padding takes no memory.
+    Cell (y, x) of a level covers the photo from (y, x) to (y + 1, x + 1) times its cell's sides.
+    The cells of its ring, and all beyond them, read as one outside cell: padding takes no memory.
 
     Attributes:
         cells: [capacity, channels]. The last is that outside cell.
         levels: The table of levels.
         features: What made the cells.
+        feature_map: [rows, columns, channels] what a network's levels were pooled from.
     """
 
     cells: Array
     levels: Levels
     features: Features
+    feature_map: Array | None = None
 
     @property
     def storage(self) -> Storage:
@@ -51,7 +55,9 @@ class Pyramid:
     @property
     def used_cells(self) -> jax.Array:
         """[] how many of `cells` hold levels. The rest, but for the last, are never read."""
-        return jnp.max(self.levels.first + self.storage.shape[:, 0].clip(0) * self.levels.stride)
+        (rows, columns), (first, stride) = self.storage.shape.clip(0).T, self.storage[:2]
+        # Pooled levels lie side by side, so the rest of the last row may be another level's.
+        return jnp.max(first + rows * stride - (stride - columns) * (1 - self.levels.ring))
 
     @property
     def scales(self) -> np.ndarray:
@@ -90,16 +96,24 @@ def feature_pyramid(
     image: Array,
     features: Features | str = HOG,
     *,
-    levels_per_octave: int = 10,
+    levels_per_octave: int | None = None,
     extra_octave: bool = False,
 ) -> Pyramid:
     """Computes voc-release5's levels of `image` [height, width, 3], RGB from 0 to 255.
 
+    They are 10 an octave by default. A network's are pooled, with 2 an octave along each side.
     The table of levels follows from the image's shape alone, so it stays concrete under `jit`.
     """
     chex.assert_shape(image, (None, None, 3))
-    features, scales = as_features(features), Scales(levels_per_octave, extra_octave)
     check_size(shape := (image.shape[0], image.shape[1]))
+    if isinstance(features := as_features(features), Network):
+        cells, per_octave = features.feature_map(image).cells, levels_per_octave or POOLED_LEVELS
+        grid = cells.shape[0], cells.shape[1]
+        pooled = plan_pooled(shape, grid, all_levels(grid, per_octave), per_octave)
+        return dataclasses.replace(
+            jax.jit(build_pyramid)(features, cells, pooled), levels=pooled.levels
+        )
+    scales = Scales(levels_per_octave or 10, extra_octave)
     plan = plan_pyramid(shape, scales.reference_levels(shape), scales, features)
     room = math.prod(shape)
     if not (plan.wholes or dense()):  # Spare room costs a CPU nothing, and spares it compiling.
@@ -136,14 +150,17 @@ def pyramid_from_levels(
     chex.assert_shape(list(levels.values()), (None, None, len(outside)))
     shapes = np.array([levels[number].shape[:2] for number in numbers], np.int32)
     finer = [number - levels_per_octave for number in numbers]
+    sides = np.array([CELL_SIZE * 2 ** (k / levels_per_octave) for k in numbers], np.float32)
     table = Levels(
         number=np.array(numbers, np.int32),
         grid=shapes + 2,
-        cell_size=np.array([CELL_SIZE * 2 ** (k / levels_per_octave) for k in numbers], np.float32),
+        cell_size=sides,
+        cell_width=sides,
         finer=np.array([numbers.index(k) if k in levels else -1 for k in finer], np.int32),
         first=np.cumsum([0, *shapes.prod(axis=1)[:-1]], dtype=np.int32),
         stride=shapes[:, 1].copy(),
         origin=np.zeros_like(shapes),
+        ring=np.ones((), np.int32),
     )
     rows = [*(levels[number].reshape(-1, len(outside)) for number in numbers), outside[None]]
     return Pyramid(namespace(rows).concat(rows).astype(np.float32), table, features)
@@ -154,8 +171,10 @@ def resample_photo(photo: Array, plan: Plan) -> jax.Array:
     return resample(photo, plan.window[1] - plan.window[0], plan.images, plan.bricks)
 
 
-def build_pyramid(features: Features, photo: Array, plan: Plan) -> Pyramid:
-    """Computes the levels of a plan, given its window of a photo from `pack_photo`."""
+def build_pyramid(features: Features, photo: Array, plan: Plan | PooledPlan) -> Pyramid:
+    """Computes a plan's levels from its window of a photo, from `pack_photo`, or a feature map."""
+    if isinstance(plan, PooledPlan):
+        return Pyramid(pooled_cells(photo, plan), plan.levels, features, photo)
     pixels, channels = resample_photo(photo, plan), features.channels
     rows = sum(each.capacity for each in plan.strips.values()) + 1
     storage = _storage(plan.levels, rows * STRIP_COLUMNS)
@@ -191,4 +210,6 @@ def _whole_level(features: Features, image: jax.Array, cell_size: int) -> jax.Ar
 
 
 def _storage(levels: Levels, capacity: int) -> Storage:
-    return Storage(levels.first, levels.stride, levels.grid - 2, capacity - 1)
+    return Storage(
+        levels.first, levels.stride, levels.grid - 2 * levels.ring, capacity - 1, levels.ring
+    )

@@ -16,10 +16,16 @@ from dpmjax.errors import InputError
 from dpmjax.features.base import Features, Given
 from dpmjax.features.hog import HOG
 from dpmjax.features.kinds import FEATURES, assumed_features
+from dpmjax.features.networks.network import (
+    ADDED_CHANNELS,
+    FEWEST_MAP_CELLS,
+    MOST_MAP_CELLS,
+    Network,
+)
 from dpmjax.features.plan import MAX_LEVELS_PER_OCTAVE
 from dpmjax.models.cascades import PCA_CHANNELS, Cascade, Stages, StarCascade
 from dpmjax.models.hierarchy import Geometry
-from dpmjax.models.model import Model, ObjectClass
+from dpmjax.models.model import BOX_WINDOW, Model, ObjectClass, content_of
 from dpmjax.models.star import StarGeometry
 from dpmjax.scoring.bounds import MAX_CODEWORDS
 from dpmjax.search.methods import METHODS
@@ -34,7 +40,9 @@ _FIELDS = {
     "hierarchy": ("label", "mirror", *_DEFAULTS, *_RECORDS),
     "star": ("label", "reach", "extra_octave", *_DEFAULTS, "covered", *_RECORDS),
 }
-_ARRAYS = "components", "cascade", "regression", "codebook", "logistic"
+_ARRAYS = "components", "cascade", "regression", "box_filters", "codebook", "logistic"
+# These came with version 4, and are written only where they are not as an `ObjectClass` has them.
+_LATER = "overlap", "rivals", "aspects"
 _REALS = "threshold", "min_size", "voting", "covered"
 _LEAST_FINITE = float(np.finfo(np.float32).min)
 _IDENTITY = "name", "channels", "source"
@@ -47,10 +55,21 @@ def encode(model: Model) -> tuple[Description, Arrays]:
     """Flattens a model, in the oldest version that holds it, so that most releases open it."""
     classes = [_described(each) for each in model.split()]
     trees = [{name: getattr(each, name) for name in _ARRAYS} for each in model.split()]
-    if len(classes) > 1 or model.features.name != assumed_features(model.channels).name:
+    later = any(name in classes[0] for name in _LATER) or model.geometries[0].border
+    if len(classes) > 1 or later or model.features.name != assumed_features(model.channels).name:
         features = {name: getattr(model.features, name, "") for name in _IDENTITY}
+        if model.pooled:
+            features["map_cells"] = vars(model.features)["map_cells"]
         description = {"version": 4, "features": features, "classes": classes}
-        return description, _named({"classes": trees, "features": model.features.weights})
+        shared = None
+        if len(trees) > 1 and len({content_of(each["codebook"]) for each in trees}) == 1:
+            shared, *_ = [each.pop("codebook") for each in trees]
+        arrays = {
+            "classes": trees,
+            "features": model.features.weights,
+            "shared": {"codebook": shared},
+        }
+        return description, _named(arrays)
     if _needs_version_3(model):
         return {"version": 3, **classes[0]}, _named(trees[0])
     fields = {name: v for name, v in classes[0].items() if name not in _BEFORE_VERSION_3}
@@ -71,19 +90,41 @@ def decode(description: Description, arrays: Arrays) -> Model:
         *group, rest = name.split(".", 2 if name.startswith("classes.") else 1)
         groups[".".join(group)][rest] = array
     weights, classes = groups.pop("features", {}), description["classes"]
+    shared = groups.pop("shared", {})
     require(len(classes) == len(groups) > 0, "classes")
-    model = Model.joined([_class(each, groups[f"classes.{n}"]) for n, each in enumerate(classes)])
+    own = (shared | groups[f"classes.{number}"] for number in range(len(classes)))
+    model = Model.joined(list(map(_class, classes, own)))
     name, channels, source = (description["features"][key] for key in _IDENTITY)
     require(name and type(name) is type(source) is str and channels == model.channels, "features")
     weights = {n: _checked(arrays, f"features.{n}", each.shape) for n, each in weights.items()}
     features = Given(model.channels)
     if name != Given.name:
         vars(features).update(name=name, source=source, weights=weights or None)
-    return dataclasses.replace(model, features=fitted(FEATURES.get(name, features), features))
+    if (map_cells := description["features"].get("map_cells")) is not None:
+        require(
+            type(map_cells) is int and FEWEST_MAP_CELLS <= map_cells <= MOST_MAP_CELLS, "features"
+        )
+        vars(features).update(map_cells=map_cells)
+    model = dataclasses.replace(model, features=fitted(FEATURES.get(name, features), features))
+    model.check()
+    return model
 
 
 def fitted(features: Features, recorded: Features) -> Features:
     """Returns `features` with the weights of those in a file, if they are of that kind."""
+    if (
+        hasattr(recorded, "map_cells") != isinstance(features, Network)
+        and recorded.name != Given.name
+    ):
+        raise InputError(f"it needs {recorded.name} features of another kind than {features}")
+    if isinstance(features, Network) and recorded.name == features.name:
+        shapes = jax.tree.map(np.shape, recorded.weights)
+        wanted = {
+            "mean": (features.width,),
+            "projection": (features.width, recorded.channels - ADDED_CHANNELS),
+        }
+        require(shapes in (None, wanted), "features")
+        features = features.fitted(vars(recorded)["map_cells"], recorded.weights)
     for name in ["channels"] if recorded.name == Given.name else _IDENTITY:
         if (given := getattr(features, name, "")) != (wanted := getattr(recorded, name, "")):
             raise InputError(f"it needs features with {name} {wanted!r}, not {given!r}")
@@ -104,7 +145,9 @@ def require(condition: Any, field: str) -> None:
 def _described(model: Model) -> Description:
     fields = {name: getattr(model, name) for name in _FIELDS[model.family]}
     fields = {name: value for name, value in fields.items() if name not in _RECORDS or value}
+    fields |= {n: v for n in _LATER if (v := getattr(model, n)) != getattr(ObjectClass, n)}
     geometries = [dataclasses.asdict(each) for each in model.geometries]
+    geometries = [{n: v for n, v in each.items() if v or n != "border"} for each in geometries]
     return {"family": model.family, **fields, "components": geometries}
 
 
@@ -134,7 +177,7 @@ def _class(description: Description, arrays: Arrays) -> Model:
     require(listed := description["components"], "components")
     model = Model([_component(family, each, n, arrays) for n, each in enumerate(listed)], **fields)
     model.check()
-    model = Model(model.components, **fields, **_extras(model, arrays))
+    model = Model(model.components, **fields, **_later(description), **_extras(model, arrays))
     require(model.label, "label")
     require(model.method in METHODS[family], "method")
     require(model.cascade or not METHODS[family][model.method].calibrated, "method")
@@ -145,12 +188,22 @@ def _class(description: Description, arrays: Arrays) -> Model:
     return model
 
 
+def _later(description: Description) -> dict[str, Any]:
+    """Reads the optional fields that both families have."""
+    overlap, rivals, aspects = (description.get(n, getattr(ObjectClass, n)) for n in _LATER)
+    require(overlap is None or 0 <= overlap <= 1, "overlap")
+    require(not isinstance(rivals, str) and all(type(each) is str for each in rivals), "rivals")
+    require(len(aspects) == 2 and 0 < aspects[0] <= aspects[1] < math.inf, "aspects")
+    return {"overlap": overlap, "rivals": tuple(rivals), "aspects": tuple(aspects)}
+
+
 def _extras(model: Model, arrays: Arrays) -> dict[str, Any]:
     """Reads the optional arrays that both families have."""
     words = len(np.atleast_1d(arrays.get("codebook", 0)))
     require(1 <= words <= MAX_CODEWORDS, "codebook")
     shapes = {
         "regression": (len(model.view_components), 4, 2 * model.geometries[0].filter_count + 1),
+        "box_filters": (4, *BOX_WINDOW, model.channels),
         "codebook": (words, model.channels),
         "logistic": (2,),
     }
@@ -181,8 +234,10 @@ def _cascade(model: Model, arrays: Arrays) -> Cascade | StarCascade:
 def _component(family: str, fields: Description, number: int, arrays: Arrays) -> Any:
     """Fills a component of zeros with the arrays of the same names and shapes."""
     geometry: Any
+    require(type(border := fields.get("border", 0)) is int, "geometry")
     if family == "star":
-        geometry = StarGeometry(_pair(fields["shape"]), tuple(map(_pair, fields["anchors"])))
+        anchors = tuple(map(_pair, fields["anchors"]))
+        geometry = StarGeometry(_pair(fields["shape"]), anchors, border)
     else:
         require(all(type(fields[n]) is int for n in ("depth", "window", "root_block")), "geometry")
         pairs: Description = {name: _pair(fields[name]) for name in ("shape", "overhang")}

@@ -22,6 +22,7 @@ from dpmjax.models.model import Model
 
 ModelLike = Model | PathLike
 
+MODEL_FILE = "model.safetensors"  # In a work folder.
 MAX_MODEL_BYTES = 256 * 2**20
 
 _TOO_LARGE = f"a model file may have at most {MAX_MODEL_BYTES >> 20} MB"
@@ -34,7 +35,7 @@ def bundled_models() -> dict[str, Path]:
 
 
 def load_model(source: PathLike, features: Features | None = None) -> Model:
-    """Loads a bundled model by its name, or by its path a model file or a voc-release5 `.mat`.
+    """Loads a bundled model by its name, or by its path a model file, a work folder or a `.mat`.
 
     A file holds no code, so features of your own come from `features`, and get the file's weights.
     """
@@ -58,8 +59,8 @@ def read_model(source: PathLike) -> Model:
     if isinstance(source, str) and source in bundled:
         path = bundled[source]
     with naming(source):
-        if (path / "model.safetensors").is_file():
-            raise InputError(f"it is a folder; its model is {path / 'model.safetensors'}")
+        if path.is_dir() and not (path := path / MODEL_FILE).is_file():
+            raise InputError(f"it is a folder with no {MODEL_FILE}: has its training finished?")
         if not path.is_file():
             raise InputError(f"no such model file, and not one of {', '.join(bundled)}")
         if path.stat().st_size > MAX_MODEL_BYTES:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from dpmjax._runtime import memo
 from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.detections import Detections
 from dpmjax.detection.detector import Detector
@@ -28,11 +29,12 @@ from dpmjax.learning.star_calibration import learn_star_cascade
 from dpmjax.learning.survey import readable, searchable
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.cascades import Cascade
-from dpmjax.models.model import Model
+from dpmjax.models.model import Model, content_of
 from dpmjax.notes import counted, say
 
 TOLERATED_AP_LOSS = 0.01
 _FINALS = np.round(np.arange(WHOLE_CURVE_THRESHOLD, 2.01, 0.05), 2).astype(np.float32)
+_KEPT_BYTES = 2**30
 _MIN_DETECTIONS = 50
 _PRUNED_SHARE = 0.01
 _FASTEST_FIRST = {
@@ -77,8 +79,9 @@ def calibrate(
     if not photos:
         raise InputError(f"{given.name}: no photo is left. {'. '.join(unreadable)}")
     tell(*unreadable)
-    classes = with_codebook(model, photos, codewords).split()
-    return Model.joined([_calibrated(each, photos, label or each.label, tell) for each in classes])
+    with memo.keeping(_KEPT_BYTES):
+        classes = with_codebook(model, photos, codewords).split()
+        return Model.joined([_calibrated(one, photos, label or one.label, tell) for one in classes])
 
 
 def _calibrated(model: Model, photos: Dataset, label: str, tell: Callable[..., None]) -> Model:
@@ -104,7 +107,9 @@ def with_codebook(model: Model, data: Dataset, size: int | None = None) -> Model
     lacking = model.features.codebook is None and any(c.codebook is None for c in model.classes)
     if size is None and not lacking:
         return model
-    codebook = learn_codebook(data, 256 if size is None else size, features=model.features)
+    learn = partial(learn_codebook, data, 256 if size is None else size, features=model.features)
+    # The classes of one training then share it, and with it their encoding of each photo.
+    codebook = memo.kept(lambda: ("codebook", size, data.photos, content_of(model.features)), learn)
     return model.replace(codebook=codebook)
 
 

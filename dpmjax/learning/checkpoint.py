@@ -11,11 +11,13 @@ import numpy as np
 
 from dpmjax.errors import InputError
 from dpmjax.features.kinds import FEATURES, as_features
+from dpmjax.features.networks.network import Network
 from dpmjax.io.dataset import Dataset, class_name
 from dpmjax.io.files import naming, replacing
+from dpmjax.io.model_file import model_digest
 from dpmjax.io.provenance import contents, fingerprint
 from dpmjax.learning.config import TrainConfig
-from dpmjax.models.model import content_of
+from dpmjax.models.model import Model, content_of
 
 CHECKPOINT_VERSION = 1
 # Defaults that were written out and are now left open, under a setting that came in that release.
@@ -54,7 +56,11 @@ def load_checkpoint(path: Path) -> State:
 
 
 def settings_of(
-    data: Dataset, label: str, config: TrainConfig, validation: Dataset | None
+    data: Dataset,
+    label: str | list[str],
+    config: TrainConfig,
+    validation: Dataset | None,
+    init: Model | None = None,
 ) -> dict[str, Any]:
     """Describes a run. That does not change when the data set is moved."""
     labels = []
@@ -64,7 +70,8 @@ def settings_of(
                 (photo.path.name, photo.path.stat().st_size, photo.objects, *photo.crowds)
             )
     return {
-        "label": class_name(label),
+        "label": class_name(label) if isinstance(label, str) else label,
+        "init": init and model_digest(init),
         "data": _digest(labels),
         "pixels": _digest(map(fingerprint, data.photos)),
         "validation": _digest(contents(validation)) if validation else None,
@@ -74,15 +81,20 @@ def settings_of(
 
 def described(config: TrainConfig) -> dict[str, Any]:
     """Returns the settings as plain values, which tell apart the caller's own features too."""
-    features = as_features(config.features)
-    if (name := features.name) not in FEATURES:
+    features = as_features(config.features or "hog")
+    if (name := features.name) not in FEATURES and not config.pooled:
         # Their code may have changed under the same name, but not with the same response to noise.
         random = np.random.default_rng(0)
         cells = features.checked_cells(jnp.array(random.uniform(0, 255, (64, 64, 3)), "f4"), 8)
         response = np.vdot(cells, random.random(cells.shape))
         traits = features.reach, features.mirror_order, features.outside
         name += f" {response:.4g} {_digest([*traits, content_of(features.weights)])}"
-    return vars(config) | {"features": name, "inference": str(config.inference)}
+    if isinstance(features, Network) and features.weights:
+        name += f" {features.projection_digest().hex()}"
+    return vars(config) | {
+        "features": name,
+        "inference": config.inference and str(config.inference),
+    }
 
 
 def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
@@ -94,7 +106,9 @@ def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
             }
     # A release that lacked a setting ran as its default does. The first two change no round.
     free = {name: settings[name] for name in ("memory_gb", "box_regression", "pixels")}
-    earlier = vars(TrainConfig()) | free | earlier
+    earlier = (
+        vars(TrainConfig() if "map_cells" in earlier else TrainConfig().settled()) | free | earlier
+    )
     return [name for name in settings if earlier.get(name) != settings[name]]
 
 

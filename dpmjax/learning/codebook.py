@@ -1,6 +1,7 @@
 """Statistics of cells: a K-means codebook for the bounds, and principal axes for the PCA."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ from dpmjax.detection.scan import scan
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
 from dpmjax.features.kinds import as_features
+from dpmjax.features.networks.network import FeatureMap
 from dpmjax.features.plan import Scales
+from dpmjax.features.pooled import FINEST_ROOT_CELL, box_windows, with_shapes
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.layouts import TRAINING_SPLITS, DataLike, as_dataset
@@ -29,6 +32,7 @@ from dpmjax.scoring.bounds import MAX_CODEWORDS, quantise
 
 _MAX_PHOTOS = 300
 _CELLS = 100_000
+_CELLS_OF_A_MAP = 2000
 _ITERATIONS = 40
 _CELLS_PER_CHUNK = 500
 _EXACT_WORDS = 2
@@ -67,6 +71,18 @@ def sample_cells(data: Dataset, features: Features, seed: int = 0) -> np.ndarray
     """Draws cells [n, channels] evenly from some photos' pyramids, and adds any mirror images."""
     photos, sampling = data.spread(_MAX_PHOTOS).photos, Sampling.of(Scales(1), features)
 
+    def of_map(photo: Photo, seen: FeatureMap) -> list[np.ndarray]:
+        """Pools cells of all sizes, of which the small ones are as common as in a pyramid."""
+        random = np.random.default_rng([seed, photos.index(photo)])
+        cells, count = np.asarray(seen.cells), min(_CELLS // len(photos), _CELLS_OF_A_MAP)
+        sizes = np.minimum(
+            FINEST_ROOT_CELL / (1 - random.random((2, count))), np.c_[cells.shape[:2]].T
+        )
+        starts = random.random((2, count)) * (np.c_[cells.shape[:2]].T - sizes)
+        boxes = np.column_stack([*starts[::-1], *(starts + sizes)[::-1]])
+        pooled = box_windows(cells, boxes, cells.shape, (1, 1), 0)[:, 0, 0]
+        return [np.asarray(with_shapes(pooled, *np.log2(sizes)), np.float32)]
+
     def sample(photo: Photo, image: np.ndarray) -> list[np.ndarray]:
         shrink = math.isqrt(math.prod(image.shape[:2]) // WHOLE_PIXELS) + 1
         image = np.asarray(Image.fromarray(image).reduce(shrink))
@@ -81,11 +97,16 @@ def sample_cells(data: Dataset, features: Features, seed: int = 0) -> np.ndarray
         pieces = [Piece.of(sampling.plan(image.shape[:2], levels))] if levels else []
         return scan(image, features, pieces, visit)
 
-    found = in_photos("sampling cells", photos, sample)
+    visit: Callable = of_map if sampling.pooled else sample
+    found = in_photos("sampling cells", photos, visit, features)
     if not (samples := [cells for each in found for cells in each if len(cells)]):
         raise InputError(f"{data.name}: its images are too small to have cells")
     cells, order = np.concatenate(samples), features.mirror_order
-    return cells if order is None else np.concatenate([cells, cells[:, np.asarray(order)]])
+    return (
+        cells
+        if order is None or sampling.pooled
+        else np.concatenate([cells, cells[:, np.asarray(order)]])
+    )
 
 
 @compiled

@@ -59,8 +59,8 @@ def train_pool(
 
 def member_configs(config: TrainConfig) -> list[TrainConfig]:
     """Returns each run's settings. They differ in their roots, and in the photos set aside."""
-    mirror = config.mirror or config.recipe.mirror
-    may_be_symmetric = mirror != "none" and config.parts % 2 == 0
+    mirror = config.recipe.mirror
+    may_be_symmetric = mirror != "none" and config.recipe.parts % 2 == 0
     members = [
         dataclasses.replace(
             config,
@@ -71,7 +71,7 @@ def member_configs(config: TrainConfig) -> list[TrainConfig]:
             mirror="symmetric" if variant.symmetric and may_be_symmetric else mirror,
             method=config.method or "exact",
         )
-        for number, variant in enumerate(_VARIANTS[: config.members])
+        for number, variant in enumerate(_VARIANTS[: config.recipe.members])
     ]
     counts = [each.components or config.recipe.most_components for each in members]
     views = sum(n * (1 + (e.mirror == "latent")) for n, e in zip(counts, members, strict=True))

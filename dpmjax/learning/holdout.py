@@ -73,10 +73,15 @@ def unseen_by(model: Model, data: Dataset) -> Dataset:
     return data.with_photos(photo for photo in data.photos if photo not in seen)
 
 
-def set_aside(data: Dataset, label: str, config: TrainConfig) -> tuple[Dataset, Dataset]:
-    """Splits off the photos for calibration: none, if they would hold too few boxes or most."""
+def set_aside(
+    data: Dataset, label: str, config: TrainConfig, init: Model | None = None
+) -> tuple[Dataset, Dataset]:
+    """Splits off the photos for calibration: none, if they would hold too few boxes or most.
+
+    None of them has trained the earlier model `init`.
+    """
     count = min(round(config.holdout * len(data)), _MAX_PHOTOS)
-    held_out = by_boxes(data, label, config.seed).spread(count)
+    held_out = by_boxes(unseen_by(init, data) if init else data, label, config.seed).spread(count)
     if not ENOUGH_BOXES <= held_out.count(label) <= data.count(label) / 2:
         held_out = data.with_photos(())
     taken = set(held_out.photos)

@@ -12,11 +12,13 @@ from dpmjax.detection.layout import Sampling, level_of_height, levels_between
 from dpmjax.detection.pieces import Piece
 from dpmjax.detection.scan import scan
 from dpmjax.features.kinds import as_features
+from dpmjax.features.networks.network import FeatureMap, map_grid
 from dpmjax.features.plan import CELL_SIZE, Scales
-from dpmjax.features.pyramid import Pyramid
+from dpmjax.features.pooled import FINEST_ROOT_CELL, box_windows, with_shapes
+from dpmjax.features.pyramid import Pyramid, pyramid_from_levels
 from dpmjax.learning.config import Recipe, TrainConfig
 from dpmjax.learning.vectors import Example, Layout
-from dpmjax.models.hierarchy import MAX_FILTER_CELLS
+from dpmjax.models.hierarchy import MAX_FILTER_CELLS, Geometry
 from dpmjax.models.model import AnyGeometry
 from dpmjax.models.star import MAX_ROOT_SIDE
 
@@ -24,6 +26,7 @@ MIN_ROOT_SIDE = 3
 USUAL_ENLARGEMENT = 2
 _CONTEXT_CELLS = 2  # A level drops one ring of cells, and HOG normalises with it.
 _BOXES_AT_USUAL_C = 2500
+_LEAST_FILL = 0.5  # Of the smallest root.
 _SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 
 
@@ -49,12 +52,11 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
         geometry = dataclasses.replace(config, depth=depth).geometry((MIN_ROOT_SIDE, 1))
         return geometry.native_height / small
 
-    depth = config.depth or (
-        3 if enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT) else 2
-    )
+    deep = not config.pooled and enlargement(3) <= (config.max_enlargement or USUAL_ENLARGEMENT)
+    depth = config.depth or 2 + deep
     names = "mirror", "max_root_cells", "mining_steps", "mining_laps", "latent_folds"
     chosen = {name: getattr(config.recipe, name) for name in names if getattr(config, name) is None}
-    if as_features(config.features).mirror_order is None:
+    if as_features(config.features or "hog").mirror_order is None:
         chosen["mirror"] = "none"
     return dataclasses.replace(
         config,
@@ -75,6 +77,9 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     recipe, aspects = config.recipe, np.log(heights / widths)
     count = min(config.components or _component_count(aspects, recipe), len(boxes))
     groups = np.argsort(np.argsort(aspects, kind="stable")) * count // len(boxes)
+    if config.pooled:  # Its levels stretch, so one root serves every shape and size.
+        inner = config.root_rows or MIN_ROOT_SIDE, config.root_columns or MIN_ROOT_SIDE
+        return Design((config.geometry(inner),) * count, groups, None)
     # The side in pixels of the smallest root cell that the allowed enlargement gives.
     cell = config.geometry((1, 1)).native_height / enlargement
 
@@ -82,7 +87,7 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
         if config.root_rows and config.root_columns:
             return config.root_rows, config.root_columns
         small_area = np.percentile((widths * heights)[members], 12)
-        cells = min(small_area / cell**2, config.max_root_cells or recipe.max_root_cells)
+        cells = min(small_area / cell**2, recipe.max_root_cells)
         rows, columns = _root_shape(
             math.exp(np.median(aspects[members])), min(cells * config.root_scale, MAX_FILTER_CELLS)
         )
@@ -97,9 +102,29 @@ def design(boxes: np.ndarray, config: TrainConfig) -> Design:
     return Design(geometries, groups, min_size)
 
 
-def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.ndarray) -> Example:
+def aspects_of(boxes: np.ndarray) -> tuple[float, float]:
+    """Returns the least and most width over height to seek. Few boxes [n, 4] get a wider margin."""
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).clip(min=1).T
+    least, most = np.percentile(widths / heights, [2, 98])
+    margin = 1.3 + 2 / math.sqrt(len(boxes))
+    return float(f"{least / margin:.3g}"), float(f"{most * margin:.3g}")
+
+
+def warped_example(
+    layout: Layout, component: int, image: np.ndarray | FeatureMap, box: np.ndarray
+) -> Example:
     """Stretches the image so that the root covers `box` exactly, with every part at rest."""
     geometry = layout.geometries[component]
+
+    def extract(pyramid: Pyramid, before: np.ndarray | int) -> Example:
+        """Takes the root from the last level, with so many cells [filters, 1] before it."""
+        places = (geometry.rest_places + before)[None].astype(np.int32)
+        root_entry, view = np.array([geometry.depth - 1], np.int32), component * layout.flips
+        [features] = layout.vectors(pyramid, view, root_entry, places)
+        return Example(component, features.astype(np.float16))
+
+    if isinstance(image, FeatureMap):
+        return extract(_pooled_on(image, box, geometry), 1)
     rows, columns = np.add(geometry.shape, 2 * _CONTEXT_CELLS)
     context = np.tile((box[2:] - box[:2]) / geometry.shape[::-1] * _CONTEXT_CELLS, 2)
     region = box + context * [-1, -1, 1, 1]
@@ -119,15 +144,21 @@ def warped_example(layout: Layout, component: int, image: np.ndarray, box: np.nd
     inside = tuple(region - [x1, y1, x1, y1])
     warped = np.asarray(Image.fromarray(crop).resize(size, Image.Resampling.BILINEAR, inside))
 
-    def extract(pyramid: Pyramid, _: int) -> Example:
-        places = geometry.rest_places + _CONTEXT_CELLS * 2 ** geometry.filter_depths[:, None]
-        root_entry = np.array([geometry.depth - 1], np.int32)
-        view = component * layout.flips
-        [features] = layout.vectors(pyramid, view, root_entry, places[None].astype(np.int32))
-        return Example(component, features.astype(np.float16))
-
     plan = Sampling.of(Scales(1), layout.features).plan(size[::-1], range(geometry.depth))
-    return scan(warped, layout.features, [Piece.of(plan)], extract)[0]
+    before = _CONTEXT_CELLS * 2 ** geometry.filter_depths[:, None]
+    return scan(warped, layout.features, [Piece.of(plan)], lambda own, _: extract(own, before))[0]
+
+
+def _pooled_on(seen: FeatureMap, box: np.ndarray, geometry: Geometry) -> Pyramid:
+    """Returns a level for each depth, which holds just the window on a box."""
+    cells, levels = np.asarray(seen.cells), {}
+    sides = (box[2:] - box[:2])[::-1] / seen.shape[:2] * cells.shape[:2]
+    heights, widths = np.log2(sides / np.subtract(geometry.shape, 2 * geometry.border))
+    for depth in range(geometry.depth):
+        shape = geometry.shape[0] << depth, geometry.shape[1] << depth
+        [window] = box_windows(cells, box[None], seen.shape, shape, geometry.border << depth)
+        levels[-depth] = with_shapes(window, np.array(heights - depth), np.array(widths - depth))
+    return pyramid_from_levels(levels, levels_per_octave=1, outside=np.zeros(cells.shape[-1]))
 
 
 def face_one_way(layout: Layout, component: int, features: np.ndarray) -> np.ndarray:
@@ -149,6 +180,15 @@ def within_reach(geometry: AnyGeometry, box: np.ndarray, min_size: float | None)
     smallest = (min_size or geometry.native_height) / geometry.shape[0]
     thick = np.min(box[2:] - box[:2]) >= 2
     return thick and _matching_cell(geometry, box) >= smallest * 2**-_SCALE_RANGE
+
+
+def within_map(
+    geometry: AnyGeometry, box: np.ndarray, shape: tuple[int, ...], map_cells: int
+) -> bool:
+    """Is `within_reach` for a network's feature map of a photo of some shape."""
+    sides = (box[2:] - box[:2])[::-1] / shape[:2] * map_grid(shape, map_cells)
+    least = np.subtract(geometry.shape, 2 * geometry.border) * FINEST_ROOT_CELL
+    return bool(np.minimum(sides / least, 1).prod() >= _LEAST_FILL)
 
 
 def _matching_cell(geometry: AnyGeometry, box: np.ndarray) -> float:

@@ -16,9 +16,12 @@ from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import clip_boxes, cover, iou
 from dpmjax.detection.scan import scan
 from dpmjax.detection.searcher import Searcher
+from dpmjax.features.base import Features
+from dpmjax.features.networks.network import FeatureMap
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.files import naming
 from dpmjax.learning.cache import ExampleCache, NegativeKey
+from dpmjax.learning.survey import seen
 from dpmjax.learning.task import Background, Task, generator
 from dpmjax.learning.vectors import Example
 from dpmjax.search.methods import Exact
@@ -41,7 +44,10 @@ def mine_negatives(
         The number of the next visit, at most `stop`, and whether the batch is full.
     """
     config, searcher, known = task.config, task.searcher(weights), cache.keys()
-    order, per_octave = generator(key).permutation(len(task.backgrounds)), config.levels_per_octave
+    order, per_octave = (
+        generator(key).permutation(len(task.backgrounds)),
+        config.recipe.levels_per_octave,
+    )
     scales, batch = min(config.mining_scales, per_octave), cast(int, config.mining_batch)
     usual = min(max(batch // len(order), config.recipe.negatives_per_photo), 250)
     quota = config.negatives_per_photo or usual
@@ -64,10 +70,15 @@ def mine_negatives(
     return visits.stop, False
 
 
-def as_mined(background: Background, label: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def as_mined(
+    background: Background, label: str, features: Features | None = None
+) -> tuple[np.ndarray | FeatureMap, np.ndarray, np.ndarray]:
     """Returns the image shrunk and turned, and the class's boxes [n, 4] and crowds [m, 4] in it."""
     photo, turns, shrink, _ = background
-    image, objects = np.asarray(Image.fromarray(photo.read()).reduce(shrink)), photo.boxes(label)[0]
+    image, objects = seen(photo, features), photo.boxes(label)[0]
+    if isinstance(image, FeatureMap):
+        return image, objects, photo.crowd_boxes(label)
+    image = np.asarray(Image.fromarray(image).reduce(shrink))
     boxes = np.concatenate([objects, photo.crowd_boxes(label)]) / shrink
     for _ in range(turns):
         (x1, y1, x2, y2), width = boxes.T, image.shape[1]
@@ -86,12 +97,13 @@ def mine(
     """Returns the hardest negatives of a photo that are not `known`, away from its boxes.
 
     Only levels whose number modulo the levels per octave is in `steps` are searched. They share
-    the `quota` equally, so that each piece of the pyramid is done with after one visit.
+    the `quota` equally, so that each piece of the pyramid is done with after one visit. A pooled
+    pyramid is searched whole.
     """
     config, layout = task.config, task.layout
-    image, objects, crowds = as_mined(background, task.label)
-    pieces = searcher.lay_out(image.shape, frozenset(steps))
-    side = 1 if config.inference in ("exact", Exact()) else config.root_block
+    image, objects, crowds = as_mined(background, task.label, layout.features)
+    pieces = searcher.lay_out(image.shape, None if config.pooled else frozenset(steps))
+    side = 1 if config.inference in ("exact", Exact()) else config.recipe.root_block
     overhangs = [getattr(each, "overhang", 0) for each in layout.geometries]
 
     def visit(pyramid: Pyramid, index: int) -> list[tuple[NegativeKey, Example]]:
@@ -100,18 +112,18 @@ def mine(
         roots = hits.places[:, 0] + levels.origin[hits.levels]
         boxes = np.asarray(clip_boxes(hits.boxes, image.shape))
         overlaps = np.maximum(iou(boxes, objects).max(axis=1, initial=0), cover(boxes, crowds))
-        rows = np.flatnonzero(overlaps <= config.negative_overlap)
+        rows = np.flatnonzero(overlaps <= config.recipe.negative_overlap)
         rows = rows[np.argsort(-hits.scores[rows], kind="stable")]
 
         def new_ones(component: int) -> Iterator[tuple[NegativeKey, int]]:
-            seen = set()
+            met = set()
             for row in rows[hits.views[rows] // layout.flips == component].tolist():
                 mirrored = int(hits.views[row]) % layout.flips
                 block = ((roots[row] + overhangs[component]) // side).tolist()
                 near = background.number, component, int(levels.number[hits.levels[row]]), *block
                 # Only the best of a neighbourhood counts in the loss.
-                if (near, mirrored) not in seen:
-                    seen.add((near, mirrored))
+                if (near, mirrored) not in met:
+                    met.add((near, mirrored))
                     placement = bytes([mirrored]) + hits.places[row].tobytes()
                     digest = int.from_bytes(hashlib.blake2b(placement, digest_size=7).digest())
                     if (key := NegativeKey(near, digest)) not in known:

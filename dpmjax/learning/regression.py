@@ -6,7 +6,7 @@ from dpmjax.detection.boxes import clip_boxes
 from dpmjax.detection.searcher import Searcher
 from dpmjax.evaluation.curves import MIN_OVERLAP
 from dpmjax.io.dataset import Dataset, Photo
-from dpmjax.learning.positives import search_box
+from dpmjax.learning.near import search_boxes
 from dpmjax.learning.survey import in_photos
 from dpmjax.scoring.extents import regression_terms
 from dpmjax.search.placements import Placements
@@ -26,24 +26,23 @@ def regression_rows(searcher: Searcher, data: Dataset, mirror: bool) -> dict[Pho
     labelled = tuple(photo for photo in data.photos if len(photo.clear_boxes(label)))
     photos = Dataset(labelled).spread(_MAX_PHOTOS).photos
 
-    def on_box(image: np.ndarray, box: np.ndarray) -> Rows | None:
-        def rows(_: object, hits: Placements) -> Rows:
-            hits = hits[:_PLACEMENTS_PER_BOX]
-            boxes = clip_boxes(hits.boxes, image.shape)
-            inputs, units = regression_terms(boxes, hits.filter_boxes)
-            moves: np.ndarray = box - np.asarray(boxes)
+    def on_boxes(image: np.ndarray, boxes: np.ndarray) -> list[Rows]:
+        def rows(box: np.ndarray, hits: Placements) -> Rows:
+            found = clip_boxes(hits.boxes, image.shape)
+            inputs, units = regression_terms(found, hits.filter_boxes)
+            moves: np.ndarray = box - np.asarray(found)
             return hits.views, np.asarray(inputs), moves / np.asarray(units)
 
-        thick = np.min(box[2:] - box[:2]) >= 2
-        return search_box(searcher, image, box, MIN_OVERLAP + 0.1, rows) if thick else None
+        boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= 2]
+        best = search_boxes(
+            searcher, image, boxes, MIN_OVERLAP + 0.1, lambda _, hits: hits[:_PLACEMENTS_PER_BOX]
+        )
+        return [rows(box, hits) for box, hits in zip(boxes, best, strict=True) if hits]
 
     def in_photo(photo: Photo, image: np.ndarray) -> list[Rows]:
         boxes = np.asarray(clip_boxes(photo.clear_boxes(label), image.shape))
-        found = [on_box(image, box) for box in boxes]
-        if mirror:
-            flipped = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
-            found += [on_box(image[:, ::-1], box) for box in flipped]
-        return [each for each in found if each]
+        flipped = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
+        return on_boxes(image, boxes) + (on_boxes(image[:, ::-1], flipped) if mirror else [])
 
     results = in_photos("box regression", photos, in_photo)
     return {photo: _joined(own) for photo, own in zip(photos, results, strict=True) if own}

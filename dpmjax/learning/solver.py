@@ -42,6 +42,7 @@ class Problem(NamedTuple):
         costs: [slots] the weight of each term.
         floor: [components, bounded] lower bounds on the first weights of each component.
         smoothing: [] the temperature.
+        prior: [components, width] if given, the regulariser pulls towards these and not to zero.
     """
 
     features: Array
@@ -51,6 +52,7 @@ class Problem(NamedTuple):
     costs: Array
     floor: Array
     smoothing: Array
+    prior: Array | None = None
 
 
 @packable
@@ -194,12 +196,13 @@ _ON_A_MESH = jax.jit(_start), jax.jit(_descend)
 
 def _objective(weights: Array, scores: jax.Array, problem: Problem) -> jax.Array:
     """Eq. 4 of Pedersoli et al., with a log-sum-exp for each max, given the scores [slots]."""
-    _, _, signs, terms, costs, _, smoothing = problem
+    _, _, signs, terms, costs, _, smoothing, prior = problem
     losses = jnp.where(signs != 0, (1 - signs * scores) / smoothing, -1e30)
     worst = lax.stop_gradient(jnp.maximum(jax.ops.segment_max(losses, terms, len(terms)), 0))
     shares = examples.sum_of_shares(jnp.exp(losses - worst[terms]), terms)
     hinges = worst + jnp.log(jnp.exp(-worst) + shares)
-    return jnp.sum(weights**2) / 2 + smoothing * jnp.sum(costs * hinges)
+    departure = weights if prior is None else weights - prior
+    return jnp.sum(departure**2) / 2 + smoothing * jnp.sum(costs * hinges)
 
 
 def _line_search(

@@ -17,7 +17,7 @@ from dpmjax.errors import InputError
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.codebook import principal_axes, sample_cells
-from dpmjax.learning.positives import rescored
+from dpmjax.learning.near import rescored
 from dpmjax.learning.survey import in_photos
 from dpmjax.learning.thresholds import stage_thresholds
 from dpmjax.models.cascades import Stages, StarCascade
@@ -93,7 +93,7 @@ def _record(model: Model, data: Dataset, axes: np.ndarray, lowest: float) -> lis
 
         return scan(image, searcher.features, pieces, visit, revisit)
 
-    found = in_photos("calibrating", data.photos, in_photo)
+    found = in_photos("calibrating", data.photos, in_photo, model.features)
     if not (pairs := [pair for photo in found for pair in photo]):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")
     return list(map(Placements.joined, zip(*pairs, strict=True)))

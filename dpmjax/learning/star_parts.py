@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 from dpmjax.features.base import Features
+from dpmjax.features.networks.network import Network
 from dpmjax.models.hierarchy import Component
 from dpmjax.models.star import PART_SIDE, StarComponent, StarGeometry
 
@@ -23,14 +24,17 @@ def with_parts(rigid: Component, parts: int, symmetric: bool, features: Features
     fine = ndimage.zoom(root, (2, 2, 1), order=3, mode="nearest", grid_mode=True)
     # A channel that marks the outside says nothing of the object.
     own = (features.outside == 0) | features.outside.all()
-    energy = np.sum(np.maximum(fine[..., own], 0) ** 2, axis=-1)
+    # A network's channels are centred, so negative weights say as much of it as positive ones.
+    signed = isinstance(features, Network)
+    energy = np.sum((fine if signed else fine.clip(0))[..., own] ** 2, axis=-1)
     anchors = place_anchors(energy, parts, symmetric)
     filters = np.stack([fine[y : y + PART_SIDE, x : x + PART_SIDE] for y, x in anchors])
     # With no mean, the parts add about nothing to the background's score, and the bias holds.
-    filters[..., own] -= filters[..., own].mean(axis=(1, 2, 3), keepdims=True)
+    if not signed:
+        filters[..., own] -= filters[..., own].mean(axis=(1, 2, 3), keepdims=True)
     lengths = np.sqrt(np.sum(filters**2, axis=(1, 2, 3), keepdims=True))
     return dataclasses.replace(
-        StarGeometry(rigid.geometry.shape, anchors).zeros(features.channels),
+        StarGeometry(rigid.geometry.shape, anchors, rigid.geometry.border).zeros(features.channels),
         root=root,
         filters=filters * (_PART_LENGTH / np.maximum(lengths, 1e-12)),
         biases=np.full(2, rigid.bias),

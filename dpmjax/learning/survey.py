@@ -3,14 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpmjax._runtime import memo
 from dpmjax._runtime.hosts import on_all_hosts
 from dpmjax._runtime.threads import progress
 from dpmjax.detection.boxes import area, clip_boxes
-from dpmjax.errors import InputError
+from dpmjax.errors import InputError, Unlearnable
+from dpmjax.features.base import Features
+from dpmjax.features.networks.network import FeatureMap, Network
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.io.files import naming
 from dpmjax.io.labels.assembly import UNREADABLE
@@ -43,7 +46,7 @@ def survey(data: Dataset, label: str) -> Survey:
     notes += note(template, (photo.path for photo in misfits))
     usable = data.with_photos(kept)
     if not usable.count(label):
-        raise InputError(f"{data.name}: {'. '.join(notes)}")
+        raise Unlearnable(f"{data.name}: {'. '.join(notes)}")
     if marked := sum(len(photo.boxes(label)[0]) for photo in kept) - usable.count(label):
         notes.append(counted("# box[/es] [is/are] marked difficult, and not learned from", marked))
     return Survey(usable, notes)
@@ -59,7 +62,10 @@ def readable(data: Dataset) -> Survey:
             return error
         return height, width
 
-    shapes = list(progress(on_all_hosts(shape_of, data.photos), "checking photos", len(data)))
+    def once(photo: Photo) -> tuple[int, int] | InputError:
+        return memo.kept(lambda: ("shape", photo), lambda: shape_of(photo))
+
+    shapes = list(progress(on_all_hosts(once, data.photos), "checking photos", len(data)))
     pairs = zip(data.photos, shapes, strict=True)
     kept = [dataclasses.replace(p, shape=shape) for p, shape in pairs if isinstance(shape, tuple)]
     errors = (each for each in shapes if isinstance(each, InputError))
@@ -68,6 +74,8 @@ def readable(data: Dataset) -> Survey:
 
 def searchable(model: Model, data: Dataset) -> Survey:
     """Leaves out the `readable` photos that take the model minutes each, if there are others."""
+    if model.pooled:
+        return Survey(data, [])
     enlargement = max(max(model.native_heights) / model.smallest_height, 1)
     pixels = {photo: math.prod(photo.shape or ()) * enlargement**2 for photo in data.photos}
     most = max(_MOST_SEARCHED, min(pixels.values()))
@@ -76,13 +84,24 @@ def searchable(model: Model, data: Dataset) -> Survey:
     return Survey(data.with_photos(p for p in data.photos if pixels[p] <= most), [*notes])
 
 
+def seen(photo: Photo, features: Features | None) -> np.ndarray | FeatureMap:
+    """Returns a photo's image, or for a network its feature map, which spares decoding it again."""
+    if not isinstance(features, Network):
+        return photo.read()
+    key = photo.path, type(features), features.projection_digest()
+    return memo.kept(lambda: key, lambda: features.feature_map(photo.read()))
+
+
 def in_photos[Result](
-    what: str, photos: Sequence[Photo], visit: Callable[[Photo, np.ndarray], Result]
+    what: str,
+    photos: Sequence[Photo],
+    visit: Callable[[Photo, Any], Result],
+    features: Features | None = None,
 ) -> Iterable[Result]:
-    """Yields `visit(photo, its image)` in order, from all cores and hosts, with a progress bar."""
+    """Yields `visit(photo, what `seen` gives)` in order, from all cores and hosts, with a bar."""
 
     def named(photo: Photo) -> Result:
         with naming(photo.path):
-            return visit(photo, photo.read())
+            return visit(photo, seen(photo, features))
 
     return progress(on_all_hosts(named, photos), what, len(photos))

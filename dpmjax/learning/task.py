@@ -3,21 +3,25 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from dpmjax.detection.searcher import Searcher
 from dpmjax.detection.settings import settings_for
-from dpmjax.errors import InputError
+from dpmjax.errors import InputError, Unlearnable
 from dpmjax.evaluation.report import lacks_background
+from dpmjax.features.base import Features
 from dpmjax.features.kinds import as_features
 from dpmjax.features.plan import CELL_SIZE
 from dpmjax.io.dataset import Dataset, Photo, class_name
+from dpmjax.io.images import read_header
 from dpmjax.learning import initialise
 from dpmjax.learning.cache import ExampleCache
+from dpmjax.learning.choices import chosen
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.earlier import Start, design_of
 from dpmjax.learning.solver import Problem
 from dpmjax.learning.star_parts import with_parts
 from dpmjax.learning.vectors import HierarchyLayout, Layout, StarLayout
@@ -26,7 +30,7 @@ from dpmjax.models.star import StarGeometry
 from dpmjax.search.methods import Method
 
 _SMOOTHING = 0.05
-_POSITIVE_MASS = 1000
+_POOLED_OVERLAP = 0.3
 _ENOUGH_PHOTOS = 100
 _AMPLE_PIXELS = 400_000
 _MOST_PIXELS = 17_500_000
@@ -58,31 +62,40 @@ class Task:
         label: The class.
         config: The settings, with those chosen from the data filled in.
         layout: The model's present structure. A star starts as a hierarchy of its roots alone.
-        min_size: The model's.
+        defaults: The model's: what it seeks.
         positives: The boxes that it learns from.
         backgrounds: What is mined.
         notes: A sentence for each thing that is left out.
+        start: An earlier model to go on from, if any.
     """
 
     label: str
     config: TrainConfig
     layout: Layout
-    min_size: float | None
+    defaults: dict[str, Any]
     positives: dict[Photo, list[Positive]]
     backgrounds: list[Background]
     notes: list[str]
+    start: Start | None = None
 
     @staticmethod
-    def of(data: Dataset, label: str, config: TrainConfig | None = None) -> "Task":
-        """Shapes a model for the boxes of a class, and chooses what it learns from."""
+    def of(
+        data: Dataset, label: str, config: TrainConfig | None = None, init: Model | None = None
+    ) -> "Task":
+        """Shapes a model for the boxes of a class, and chooses what it learns from.
+
+        An earlier model of that one class, `init`, gives its shape, its features and its weights.
+        """
         (config := config or TrainConfig()).check()
         data.require(label)
         boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
-        config, features = initialise.completed(config, boxes), as_features(config.features)
-        design, mirror = initialise.design(boxes, config), cast(str, config.mirror)
-        star = config.family == "star"
+        config = initialise.completed(chosen(data, label, config, init), boxes)
+        features, recipe = as_features(cast(Features, config.features)), config.recipe
+        design, star = initialise.design(boxes, config), config.family == "star"
+        if init:
+            design = design_of(init, config, design)
         whole = (StarLayout if star else HierarchyLayout)(
-            design.geometries, mirror, features, config.coarse_emphasis
+            design.geometries, recipe.mirror, features, recipe.coarse_emphasis
         )
         positives, config, notes = _select(data, label, design, config, whole.width)
         if features.mirror_order is None:
@@ -91,16 +104,30 @@ class Task:
             notes.append("no photo is known to be fully labelled, so negatives come from all")
         small = np.percentile(boxes[:, 3] - boxes[:, 1], 5)
         enlargement = max(design.native_height / (design.min_size or math.inf), 1)
-        backgrounds = backgrounds_of(data, small / design.native_height, enlargement)
+        backgrounds = backgrounds_of(data, small / design.native_height, enlargement, config.pooled)
         if lacks_background([each.photo for each in backgrounds], label):
-            raise InputError(
+            raise Unlearnable(
                 f"{data.name}: every {label} fills its photo, so there is no background to learn "
                 "from: add photos without the object, or with room around it"
             )
-        roots = tuple(config.hierarchy(each.shape, 1) for each in design.geometries)
-        first = HierarchyLayout(roots, mirror, features) if star else whole
-        name = class_name(label)
-        return Task(name, config, first, design.min_size, positives, backgrounds, notes)
+        first: Layout = whole
+        if star and not init:
+            boxed = (
+                np.subtract(each.shape, 2 * each.border).tolist() for each in design.geometries
+            )
+            roots = tuple(config.hierarchy((rows, columns), 1) for rows, columns in boxed)
+            first = HierarchyLayout(roots, recipe.mirror, features)
+        defaults = {"min_size": design.min_size, "levels_per_octave": recipe.levels_per_octave}
+        if config.pooled:
+            both = [initialise.aspects_of(boxes), *([init.aspects] if init else [])]
+            defaults |= {
+                "aspects": (min(min(both)), max(map(max, both))),
+                "overlap": _POOLED_OVERLAP,
+            }
+        start = init and Start.of(init, whole, data)
+        return Task(
+            class_name(label), config, first, defaults, positives, backgrounds, notes, start
+        )
 
     @property
     def boxes(self) -> int:
@@ -113,6 +140,8 @@ class Task:
 
     def first_weights(self, key: jax.Array) -> np.ndarray:
         """Returns faint random weights, which make the first negatives a random sample."""
+        if self.start:
+            return self.start.weights
         shape = len(self.layout.geometries), self.layout.width
         return 1e-5 * generator(key).standard_normal(shape, np.float32)
 
@@ -126,14 +155,14 @@ class Task:
         config, layout = self.config, self.layout
         if config.family != "star" or isinstance(layout, StarLayout):
             raise InputError("only a star's roots get parts, and only once")
-        choices = config.parts, config.mirror == "symmetric", layout.features
+        choices = config.recipe.parts, config.mirror == "symmetric", layout.features
         stars = [with_parts(each, *choices) for each in layout.components(weights)]
         task = self.with_stars([each.geometry for each in stars])
         return task, task.with_springs(task.layout.weights(stars), config.initial_spring)
 
     def with_stars(self, geometries: list[StarGeometry]) -> "Task":
         """Returns the task for stars of a given structure."""
-        rest = self.layout.mirror, self.layout.features, self.config.coarse_emphasis
+        rest = self.layout.mirror, self.layout.features, self.config.recipe.coarse_emphasis
         return dataclasses.replace(self, layout=StarLayout(tuple(geometries), *rest))
 
     def problem(self, cache: ExampleCache) -> Problem:
@@ -141,23 +170,24 @@ class Task:
         config, c = self.config, cast(float, self.config.c)
         # With too little weight on the positives, the cheapest model calls everything background.
         # With more than the cached negatives can balance, it calls everything an object.
-        mass = min(_POSITIVE_MASS, cast(int, config.mining_batch) / 3)
+        mass = min(config.recipe.positive_mass, cast(int, config.mining_batch) / 3)
         weight = config.positive_weight or max(mass / self.boxes, 2)
-        return cache.problem(c * weight, c, self.layout.floor(config.min_spring), _SMOOTHING)
+        problem = cache.problem(c * weight, c, self.layout.floor(config.min_spring), _SMOOTHING)
+        return problem._replace(prior=self.start.prior if self.start else None)
 
     def model(self, weights: np.ndarray) -> Model:
         """Returns the model that some weights stand for, not yet calibrated."""
-        min_size, per_octave = self.min_size, self.config.levels_per_octave
-        if self.config.family == "star" and not isinstance(self.layout, StarLayout):
+        config, min_size = self.config, self.defaults["min_size"]
+        if config.family == "star" and not (isinstance(self.layout, StarLayout) or config.pooled):
             # Alone, the roots could run an octave finer than they will with parts.
             min_size = min_size or CELL_SIZE * min(each.shape[0] for each in self.layout.geometries)
         return self.layout.model(
-            weights, label=self.label, min_size=min_size, levels_per_octave=per_octave
+            weights, label=self.label, **self.defaults | {"min_size": min_size}
         )
 
     def searcher(self, weights: np.ndarray) -> Searcher:
         """Returns the search that training uses: `config.inference`, where that suits the model."""
-        model, method = self.model(weights), self.config.inference
+        model, method = self.model(weights), self.config.recipe.inference
         if (method.family if isinstance(method, Method) else "hierarchy") != model.family:
             method = model.method
         hard = self.config.recipe.hard
@@ -171,14 +201,19 @@ def generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key))[::-1].tolist())
 
 
-def backgrounds_of(data: Dataset, most_shrink: float, enlargement: float = 1) -> list[Background]:
+def backgrounds_of(
+    data: Dataset, most_shrink: float, enlargement: float = 1, pooled: bool = False
+) -> list[Background]:
     """Lists the fully labelled photos, or with none all photos.
 
     Where they are few, turning them shows more clutter. A large photo is shrunk, by at most
     `most_shrink`, since it would offer millions of negatives far smaller than any object. Only one
-    that would take minutes after the model's `enlargement` is shrunk further.
+    that would take minutes after the model's `enlargement` is shrunk further. A network sees
+    each photo once, as it is.
     """
     photos = [photo for photo in data.photos if photo.exhaustive] or data.photos
+    if pooled:
+        return [Background(photo, number=number) for number, photo in enumerate(photos)]
     turns = range(4 if len(photos) < _ENOUGH_PHOTOS else 1)
 
     def shrink(photo: Photo) -> int:
@@ -195,21 +230,30 @@ def _select(
 ) -> tuple[dict[Photo, list[Positive]], TrainConfig, list[str]]:
     """Takes the boxes that are large enough and fit in memory. Also sizes the cache, with notes."""
     labelled = [(photo, box) for photo in data.photos for box in photo.clear_boxes(label)]
+    map_cells = getattr(config.features, "map_cells", 0)
+
+    def reaches(photo: Photo, box: np.ndarray, geometry: Any) -> bool:
+        if not map_cells:
+            return initialise.within_reach(geometry, box, design.min_size)
+        return initialise.within_map(
+            geometry, box, photo.shape or read_header(photo.path).shape, map_cells
+        )
+
     reached = [
         (photo, box, group)
         for (photo, box), group in zip(labelled, design.groups.tolist(), strict=True)
-        if initialise.within_reach(design.geometries[group], box, design.min_size)
+        if reaches(photo, box, design.geometries[group])
     ]
     lever, notes = "config.min_size" if config.min_size else "config.max_enlargement", []
+    limit = f"a model that starts at {design.min_size or design.native_height:g} pixels high"
+    if map_cells:
+        lever, limit = "a larger config.map_cells", f"the least size in a map of {map_cells} cells"
     if not reached:
-        raise InputError(
+        raise Unlearnable(
             f"{data.name}: every box is too small for the model: {lever} lowers its smallest size"
         )
-    if len(reached) < len(labelled):
-        notes.append(
-            f"{len(labelled) - len(reached)} boxes are too small for a model that starts at "
-            f"{design.min_size or design.native_height:g} pixels high: {lever} lowers that"
-        )
+    if small := len(labelled) - len(reached):
+        notes.append(f"{small} boxes are too small for {limit}: {lever} lowers that")
     config, count = budgeted(config, len(reached), width)
     if count < len(reached):
         notes.append(f"{len(reached) - count} boxes do not fit in config.memory_gb")
@@ -220,17 +264,23 @@ def _select(
     return positives, config, notes
 
 
+def half_of_memory(config: TrainConfig) -> int:
+    """Returns the bytes that the examples may take. Kept features may take as many."""
+    return int((config.memory_gb - _OTHER_GB) * 2**30 / 2)
+
+
 def budgeted(config: TrainConfig, boxes: int, width: int) -> tuple[TrainConfig, int]:
     """Sizes the cache for examples of `width` features. Also returns how many boxes fit in it."""
     # Resuming holds the cache twice for a moment, and the rest of the process needs room too.
     row_bytes = width * np.dtype(np.float16).itemsize
-    rows = int((config.memory_gb - _OTHER_GB) * 2**30 / 2) // row_bytes
+    rows = half_of_memory(config) // row_bytes
     positives = min(boxes, rows // 3)
     negatives = config.cache_size or min(
-        max(16000, 2 * positives, config.mining_batch or 0), rows - positives
+        max(config.recipe.usual_cache, 2 * positives, config.mining_batch or 0), rows - positives
     )
     batch = config.mining_batch or min(
-        max(3000, positives // 2), negatives if config.cache_size else negatives // 3
+        max(config.recipe.usual_batch, positives // 2),
+        negatives if config.cache_size else negatives // 3,
     )
     if positives + negatives > rows or batch > negatives:
         raise InputError(

@@ -3,6 +3,7 @@
 Each round fixes the best placement of every positive, and then alternates between mining hard
 negatives and solving the convex problem. Round 0 has warped positives and parts at rest. A star
 starts as its roots alone, which are a hierarchy of depth 1, and gets its parts in a later round.
+A run that goes on from an earlier model has only rounds with parts.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from dpmjax.errors import InputError
+from dpmjax.errors import InputError, Unlearnable
 from dpmjax.io.dataset import Photo
 from dpmjax.learning.checkpoint import State
 from dpmjax.learning.negatives import mine_negatives
@@ -55,8 +56,10 @@ class Trainer:
 
     def __init__(self, task: Task) -> None:
         self.task, self._cache, config = task, task.new_cache(), task.config
-        self._first_with_parts = 1 + (config.family == "star") * config.root_rounds
-        self.last_round = self._first_with_parts - 1 + config.rounds
+        self._first_with_parts = 1 + (config.family == "star") * config.recipe.root_rounds
+        if task.start:
+            self._first_with_parts = 0
+        self.last_round = max(self._first_with_parts - 1 + config.recipe.rounds, 0)
         self._key, self._visits = jax.random.key(config.seed), 0
         self.weights = task.first_weights(jax.random.fold_in(self._key, 1))
         self.history: list[Figures] = []
@@ -86,10 +89,11 @@ class Trainer:
         """Runs the remaining rounds one by one."""
         start = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
         for number in range(len(self.history), self.last_round + 1):
-            if number == self._first_with_parts:
+            if 0 < number == self._first_with_parts:
                 self._free_parts()
             step = self.task, self._cache
-            moved = update_positives(*step, self.weights) if number else warp_positives(*step)
+            warps = self._is_rigid(number)
+            moved = warp_positives(*step) if warps else update_positives(*step, self.weights)
             figures: Figures = {
                 "number": number,
                 "objective": self._mine_and_solve(),
@@ -119,7 +123,9 @@ class Trainer:
         """
         if "anchors" in state:
             pairs = zip(self.task.layout.geometries, state["anchors"].tolist(), strict=True)
-            stars = [StarGeometry(each.shape, tuple(map(tuple, at))) for each, at in pairs]
+            stars = [
+                StarGeometry(each.shape, tuple(map(tuple, at)), each.border) for each, at in pairs
+            ]
             self.task = self.task.with_stars(stars)
             self._cache = self.task.new_cache()
         if state["weights"].shape != (len(self.task.layout.geometries), self.task.layout.width):
@@ -128,7 +134,7 @@ class Trainer:
         self.history = json.loads(state["history"].item())
         if examples:
             self._cache.restore(state)
-            self._cache.warped = len(self.history) == 1
+            self._cache.warped = self._is_rigid(len(self.history) - 1)
         else:
             del self.history[self.last_round :]
 
@@ -139,8 +145,13 @@ class Trainer:
         else:
             self.weights = self.task.with_springs(self.weights, self.task.config.initial_spring)
 
+    def _is_rigid(self, number: int) -> bool:
+        """Tells whether a round has warped positives, and its parts at rest."""
+        return number <= 0 and not self.task.start
+
     def _finished(self, weights: np.ndarray) -> Model:
-        return self.task.model(self._locked(weights) if len(self.history) <= 1 else weights)
+        rigid = self._is_rigid(len(self.history) - 1)
+        return self.task.model(self._locked(weights) if rigid else weights)
 
     def _locked(self, weights: np.ndarray) -> np.ndarray:
         """Returns the weights with springs that keep every part at rest, as in round 0."""
@@ -150,11 +161,12 @@ class Trainer:
         task, config, cache, objective = self.task, self.task.config, self._cache, 0.0
         laps = config.mining_laps if len(self.history) < self.last_round else None
         stop = self._visits + (laps or math.inf) * len(task.backgrounds)
-        for _ in range(cast(int, config.mining_steps)):
-            weights = self.weights if self.history else self._locked(self.weights)
+        rigid = self._is_rigid(len(self.history))
+        for _ in range(config.recipe.mining_steps):
+            weights = self._locked(self.weights) if rigid else self.weights
             self._visits, full = mine_negatives(self._key, task, cache, weights, self._visits, stop)
-            if not self.history and not cache.negatives:
-                raise InputError("the photos give no background: add some without the object")
+            if rigid and not cache.negatives:
+                raise Unlearnable("the photos give no background: add some without the object")
             solution = solve(task.problem(cache), self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
             cache.evict(solution.scores, config.recipe.easy, cast(int, config.mining_batch))

@@ -42,6 +42,7 @@ class Geometry:
         links: "lateral" joins each part to its parent and its siblings in a cycle, "tree" to its
             parent alone, and "rigid" moves all the parts of a depth as one.
         overhang: By how many rows and columns of cells a root may cross the image's border.
+        border: How many of the root's cells lie outside the object's box on each side.
     """
 
     shape: tuple[int, int]
@@ -50,6 +51,7 @@ class Geometry:
     root_block: int = 3
     links: str = "lateral"
     overhang: tuple[int, int] = (0, 0)
+    border: int = 0
 
     FAMILY: ClassVar = "hierarchy"
     USUAL_METHOD: ClassVar = "cf"
@@ -67,6 +69,7 @@ class Geometry:
                 0 <= 2 * cells <= side
                 for cells, side in zip(self.overhang, self.shape, strict=True)
             ),
+            "the border leaves some of the root": 0 <= 2 * self.border < min(self.shape),
         }
         enforce(rules, f"{self} breaks a rule:")
 

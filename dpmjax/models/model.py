@@ -21,6 +21,8 @@ from dpmjax.models.star import StarComponent, StarGeometry
 AnyComponent = Component | StarComponent
 AnyGeometry = Geometry | StarGeometry
 
+BOX_WINDOW, BOX_BORDER = (5, 5), 1  # The cells that box filters see, and those outside the box.
+
 
 def content_of(tree: Any) -> Hashable:
     """Returns a key that is equal for pytrees which hold the same values now."""
@@ -49,8 +51,12 @@ class ObjectClass:
         reach: How many cells a star's part may move along each axis. None stands for any distance.
         extra_octave: Whether a star finds objects half the size in an octave of 2-pixel cells.
         covered: A star's box is suppressed if a better one covers more than this share of it.
+        overlap: If given, a box is suppressed instead if its IoU with a better one exceeds this.
+        rivals: The classes of the same model that it cannot share an object with.
+        aspects: On a network's features, the least and the most width over height that is sought.
         voting: Suppressed boxes that score up to this much less than a detection help to place it.
         regression: [views, 4, 2 * filters + 1] predicts x1, y1, x2 and y2 from the filters' places.
+        box_filters: [4, 5, 5, channels] predict them instead from a network's feature map.
         cascade: What the cascades need, once calibrated.
         logistic: [2] the slope and offset that turn a score into log odds, once calibrated.
         codebook: [K, channels] the codewords of the bounds. None stands for the features' own.
@@ -74,9 +80,13 @@ class ObjectClass:
     codebook: np.ndarray | None = None
     trained_on: str = ""
     calibrated_on: str = ""
+    overlap: float | None = None
+    rivals: tuple[str, ...] = ()
+    aspects: tuple[float, float] = (0.25, 4.0)
+    box_filters: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        for name in ("regression", "cascade", "logistic", "codebook"):
+        for name in ("regression", "box_filters", "cascade", "logistic", "codebook"):
             copy = jax.tree.map(
                 np.array, getattr(self, name), is_leaf=lambda x: type(x) in (list, tuple)
             )
@@ -184,6 +194,11 @@ class Model:
         return self.geometries[0].FAMILY
 
     @property
+    def pooled(self) -> bool:
+        """Whether its levels are pooled from a network's feature map."""
+        return hasattr(self.features, "map_cells")  # So has the stand-in for a caller's network.
+
+    @property
     def geometries(self) -> tuple[Any, ...]:
         """The structure of each component."""
         return tuple(each.geometry for each in self.components)
@@ -235,6 +250,8 @@ class Model:
             f"the {self.features.channels} channels of its {self.features.name} features": all(
                 each.filters.shape[-1] == self.features.channels for each in self.components
             ),
+            "a network's features for its box filters": self.pooled
+            or all(each.box_filters is None for each in self.classes),
             "feature weights that are float arrays by name": isinstance(weights, dict)
             and all(
                 isinstance(name, str) and jnp.issubdtype(getattr(each, "dtype", int), np.floating)
@@ -243,12 +260,11 @@ class Model:
         }
         enforce(rules, "a model must have")
         for each in self.split():
-            kinds = {(geometry.FAMILY, geometry.filter_count) for geometry in each.geometries}
-            rules = {
-                "one family and the same number of parts in every component of a class": len(kinds)
-                == 1
-            }
-            enforce(rules, "a model must have")
+            kinds = {(one.FAMILY, one.filter_count, one.border) for one in each.geometries}
+            rule = (
+                "one family, one border and the same number of parts in every component of a class"
+            )
+            enforce({rule: len(kinds) == 1}, "a model must have")
             enforce(each.components[0].rules(each), f"a {each.family} model must have")
 
 

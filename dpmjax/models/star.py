@@ -37,10 +37,12 @@ class StarGeometry:
     Attributes:
         shape: The rows and columns of cells in the root.
         anchors: Where each part rests, in its own cells, from the root's corner.
+        border: How many of the root's cells lie outside the object's box on each side.
     """
 
     shape: tuple[int, int]
     anchors: tuple[tuple[int, int], ...]
+    border: int = 0
 
     FAMILY: ClassVar = "star"
     USUAL_METHOD: ClassVar = "exact"
@@ -57,6 +59,7 @@ class StarGeometry:
                 for anchor in self.anchors
                 for cells, side in zip(anchor, self.shape, strict=True)
             ),
+            "the border leaves some of the root": 0 <= 2 * self.border < min(self.shape),
         }
         enforce(rules, f"{self} breaks a rule:")
 
@@ -124,7 +127,7 @@ class StarGeometry:
     def mirrored(self) -> "StarGeometry":
         """Returns the structure flipped left to right. The parts keep their numbers."""
         last = 2 * self.shape[1] - PART_SIDE
-        return StarGeometry(self.shape, tuple((y, last - x) for y, x in self.anchors))
+        return dataclasses.replace(self, anchors=tuple((y, last - x) for y, x in self.anchors))
 
 
 @jax.tree_util.register_dataclass

@@ -1,12 +1,15 @@
-"""The boxes of placements, and their refinement from where the parts went."""
+"""The boxes of placements, and their refinement."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import chex
+import jax
 import numpy as np
 
 from dpmjax._kernels.arrays import Array, namespace
-from dpmjax.models.model import Model
+from dpmjax.features.pooled import box_shares
+from dpmjax.models.model import BOX_BORDER, Model
 
 
 class Frames(NamedTuple):
@@ -16,11 +19,13 @@ class Frames(NamedTuple):
         shapes: [views, filters, 2] each filter's rows and columns.
         zooms: [filters, 1] how many of its cells span one of the root's.
         side_shares: [filters, 4] how much each filter's x1, y1, x2 and y2 count in the object's.
+        inset: [4] how many of the root's cells the object's sides then move, past its border.
     """
 
     shapes: Array
     zooms: Array
     side_shares: Array
+    inset: Array
 
     @staticmethod
     def of(model: Model) -> "Frames":
@@ -30,25 +35,24 @@ class Frames(NamedTuple):
             np.array([each.filter_shapes for each in geometries], np.int32),
             (2 ** geometries[0].filter_depths[:, None]).astype(np.int32),
             geometries[0].side_shares.astype(np.float32),
+            geometries[0].border * np.array([1, 1, -1, -1], np.float32),
         )
 
-    def boxes(
-        self, views: Array, places: Array, cell_size: Array, origin: Array
-    ) -> tuple[Array, Array]:
+    def boxes(self, views: Array, places: Array, cell: Array, origin: Array) -> tuple[Array, Array]:
         """Returns x1, y1, x2, y2 in pixels of the objects [n, 4] and their filters [n, filters, 4].
 
         Args:
             views: [n] the view of each placement.
             places: [n, filters, 2] each filter's top left cell.
-            cell_size: [n] the side in pixels of the root's cells.
+            cell: [n, 4] the width and height in pixels of the root's cells, twice over.
             origin: [n, 2] where the root's level starts in the whole level.
         """
         chex.assert_shape(places, (len(views), len(self.zooms), 2))
         xp, first = namespace(self, places), places + origin[:, None] * self.zooms
         ends = first + xp.asarray(self.shapes)[views]
         corners = xp.concat([first[..., ::-1], ends[..., ::-1]], axis=-1).astype(np.float32)
-        filters = corners * (cell_size[:, None, None] / self.zooms.astype(np.float32))
-        return (filters * self.side_shares).sum(axis=1), filters
+        filters = corners * (cell[:, None] / self.zooms.astype(np.float32))
+        return (filters * self.side_shares).sum(axis=1) + self.inset * cell, filters
 
 
 def regress_boxes(weights: Array, boxes: Array, filters: Array) -> Array:
@@ -74,3 +78,30 @@ def regression_terms(boxes: Array, filters: Array) -> tuple[Array, Array]:
     centres = (filters[..., :2] + filters[..., 2:] - (boxes[:, :2] + boxes[:, 2:])[:, None]) / 2
     inputs = (centres / size[:, None]).reshape(len(boxes), 2 * filters.shape[1])
     return xp.concat([inputs, xp.ones_like(size[:, :1])], axis=1), xp.tile(size, 2)
+
+
+def box_moves(box_filters: Array, feature_map: Array) -> Callable[[Array, Any], Array]:
+    """Returns a function that moves boxes [n, 4], in a photo of some shape, to what they are on.
+
+    Each side moves by a filter's response to the box's own window, times the box's size.
+
+    Args:
+        box_filters: [4, rows, columns, channels] for x1, y1, x2 and y2.
+        feature_map: [height, width, channels].
+    """
+    xp, (_, rows, columns, _) = namespace(box_filters, feature_map), box_filters.shape
+    # Pooling is linear, so the filters can meet the map once, and not each window.
+    with jax.default_matmul_precision("highest"):
+        taps = xp.tensordot(feature_map, box_filters, (2, 3)).transpose(3, 0, 2, 4, 1)
+    taps = taps.reshape(rows * feature_map.shape[0], -1)
+
+    def moved(boxes: Array, shape: Array) -> Array:
+        down, across = box_shares(boxes, shape, feature_map.shape, (rows, columns), BOX_BORDER)
+        with jax.default_matmul_precision("highest"):
+            bands = down.reshape(len(boxes), len(taps)) @ taps
+            across = across.reshape(len(boxes), taps.shape[1] // 4, 1)
+            moves = (bands.reshape(len(boxes), 4, across.shape[1]) @ across)[..., 0]
+        # A box cannot turn inside out.
+        return boxes + moves.clip(-0.45, 0.45) * xp.tile(boxes[:, 2:] - boxes[:, :2], 2)
+
+    return moved

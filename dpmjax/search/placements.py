@@ -120,8 +120,9 @@ class Placements:
     def located(self, frames: Frames, table: Levels) -> "Placements":
         """Adds their boxes, given the model's frames and the pyramid's table of levels."""
         xp = namespace(self.levels)
-        cell_size, origin = (xp.asarray(a)[self.levels] for a in (table.cell_size, table.origin))
-        boxes, filter_boxes = frames.boxes(self.views, self.places, cell_size, origin)
+        sides = xp.stack([table.cell_width, table.cell_size] * 2, axis=1)
+        cell, origin = (xp.asarray(a)[self.levels] for a in (sides, table.origin))
+        boxes, filter_boxes = frames.boxes(self.views, self.places, cell, origin)
         return self.replace(boxes=boxes, filter_boxes=filter_boxes)
 
     def on_host(self, least: float | None = None) -> "Placements":

@@ -7,7 +7,7 @@ import numpy as np
 
 from dpmjax._kernels.arrays import ceil_div
 from dpmjax._kernels.tiles import Tiles
-from dpmjax.features.plan import Levels, has_finer
+from dpmjax.features.plan import Levels, has_cells, has_finer
 from dpmjax.models.hierarchy import Geometry
 
 _FAR = 2**24
@@ -46,5 +46,5 @@ def plan_roots(
     grid, first = np.asarray(levels.grid), -np.add(geometry.overhang, levels.origin)
     snapped = (first + ceil_div(end - first, side) * side for end in region or Region.of(levels))
     low, high = Region(*snapped).within(first, grid - geometry.shape + geometry.overhang + 1)
-    usable = has_finer(levels, geometry.depth) & (grid > 2).all(axis=1)
+    usable = has_finer(levels, geometry.depth) & has_cells(levels)
     return Tiles.covering(low, np.maximum(high - low, 0) * usable[:, None], side, places)

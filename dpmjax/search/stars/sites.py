@@ -12,7 +12,7 @@ import numpy as np
 from dpmjax._kernels.arrays import Array, ceil_div
 from dpmjax._kernels.maps import TILE, plan_map
 from dpmjax._kernels.tiles import Tiles
-from dpmjax.features.plan import Levels
+from dpmjax.features.plan import Levels, has_cells
 from dpmjax.models.star import PART_SIDE, StarGeometry
 from dpmjax.search.roots import Region
 
@@ -68,9 +68,11 @@ def plan_sites(
         grid[:, None] + padding - shapes,
         (grid[finer, None] + padding - smallest - anchors.max(axis=1)) // 2,
     )
+    if border := geometries[0].border:  # Pooled levels are small, and would be mostly padding.
+        first, last = first.clip(-border), np.minimum(last, grid[:, None] + border - shapes)
     low, high = np.stack(regions or [Region.of(levels)], axis=2)
     first, last = np.maximum(first, low), np.minimum(last, high - 1)
-    used = ((finer >= 0) & (grid > 2).all(axis=1))[:, None] & (last >= first).all(axis=2)
+    used = ((finer >= 0) & has_cells(levels))[:, None] & (last >= first).all(axis=2)
     origin = np.min(first, axis=1, where=used[..., None], initial=first.max())
     last = np.where(used[..., None], last, origin[:, None] - 1)
     first = np.where(used[..., None], first, origin[:, None])
@@ -87,8 +89,8 @@ def plan_sites(
         first_root=first.astype(np.int32),
         last_root=last.astype(np.int32),
         octave=(number // per_octave).astype(np.int32),
-        blocks=plan_map(grid * has_roots, roots),
-        parts=plan_map(part_grid, parts),
+        blocks=plan_map(grid * has_roots, levels.ring, roots),
+        parts=plan_map(part_grid, levels.ring, parts),
         padding=padding.astype(np.int32),
         anchors=Tiles.covering(start, half_extent, TILE, halves),
     )

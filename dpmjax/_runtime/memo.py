@@ -1,0 +1,59 @@
+"""Keeps what was computed from photos while a training lasts, up to a number of bytes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+
+
+class _Memo:
+    def __init__(self) -> None:
+        self.held: dict[Hashable, tuple[Any, int]] = {}
+        self.free, self.users, self.lock = 0.0, 0, threading.Lock()
+
+
+_memo = _Memo()
+
+
+@contextlib.contextmanager
+def keeping(size: float) -> Iterator[None]:
+    """Lets `kept` hold so many bytes. Contexts that overlap share the first one's room."""
+    with _memo.lock:
+        _memo.free, _memo.users = _memo.free if _memo.users else size, _memo.users + 1
+    try:
+        yield
+    finally:
+        with _memo.lock:
+            _memo.users -= 1
+            if not _memo.users:
+                _memo.held, _memo.free = {}, 0
+
+
+def kept[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
+    """Returns `compute()`, or what it gave before under the same key, which nobody may change.
+
+    Once full, it takes no more. Training goes round and round its photos, so dropping the oldest
+    would always drop the next one needed.
+    """
+    if not _memo.users:
+        return compute()
+    if known := _memo.held.get(name := key()):
+        return known[0]
+    value = compute()
+    size = sum(getattr(each, "nbytes", 0) for each in jax.tree.leaves(value))
+    with _memo.lock:
+        if size <= _memo.free and name not in _memo.held:
+            _memo.held[name] = value, size
+            _memo.free -= size
+    return value
+
+
+def released[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
+    """Is `kept` for the last time: the value makes room for others."""
+    name = key() if _memo.users else None
+    with _memo.lock:
+        value, size = _memo.held.pop(name, (None, 0))
+        _memo.free += size
+    return compute() if value is None else value
