@@ -11,5 +11,11 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """Four photos are too few to learn a working point from, so it is set to favour precision."""
     return TrainConfig(
-        components=1, root_rows=4, root_columns=4, threshold=-0.1, box_regression=False
+        family="hierarchy",
+        features="hog",
+        components=1,
+        root_rows=4,
+        root_columns=4,
+        threshold=-0.1,
+        box_regression=False,
     )

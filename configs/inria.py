@@ -11,6 +11,8 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """One component of 8 x 3 cells, run only at scales where all three resolutions exist."""
     return TrainConfig(
+        family="hierarchy",
+        features="hog",
         components=1,
         root_rows=8,
         root_columns=3,

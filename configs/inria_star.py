@@ -12,6 +12,7 @@ def get_config() -> TrainConfig:
     """One mirrored pair of 12 x 4 cells."""
     return TrainConfig(
         family="star",
+        features="hog",
         components=1,
         root_rows=12,
         root_columns=4,

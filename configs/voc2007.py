@@ -11,6 +11,8 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """Two components, each tried mirrored too. Their shapes come from the class's boxes."""
     return TrainConfig(
+        family="hierarchy",
+        features="hog",
         components=2,
         depth=3,
         max_enlargement=2,

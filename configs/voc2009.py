@@ -11,6 +11,8 @@ from dpmjax import TrainConfig
 def get_config() -> TrainConfig:
     """As for VOC 2007, with three components."""
     return TrainConfig(
+        family="hierarchy",
+        features="hog",
         components=3,
         depth=3,
         max_enlargement=2,

@@ -13,6 +13,7 @@ def get_config() -> TrainConfig:
     """Four runs are pooled into 24 components, whose shapes come from the boxes."""
     return TrainConfig(
         family="star",
+        features="hog",
         components=3,
         members=4,
         max_enlargement=1,

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -19,7 +19,7 @@ _memo = _Memo()
 
 @contextlib.contextmanager
 def keeping(size: float) -> Iterator[None]:
-    """Lets `kept` hold so many bytes. Contexts that overlap share the first one's room."""
+    """Lets `keep` hold so many bytes. Contexts that overlap share the first one's room."""
     with _memo.lock:
         _memo.free, _memo.users = _memo.free if _memo.users else size, _memo.users + 1
     try:
@@ -31,23 +31,36 @@ def keeping(size: float) -> Iterator[None]:
                 _memo.held, _memo.free = {}, 0
 
 
-def kept[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
-    """Returns `compute()`, or what it gave before under the same key, which nobody may change.
+def is_keeping() -> bool:
+    """Tells whether anything is kept now."""
+    return bool(_memo.users)
+
+
+def keep[Value](key: Hashable, value: Value, copy: Callable[[Value], Value] = lambda x: x) -> None:
+    """Holds a `copy` of a pytree, which nobody may then change, if there is room.
 
     Once full, it takes no more. Training goes round and round its photos, so dropping the oldest
     would always drop the next one needed.
     """
-    if not _memo.users:
-        return compute()
-    if known := _memo.held.get(name := key()):
-        return known[0]
-    value = compute()
     size = sum(getattr(each, "nbytes", 0) for each in jax.tree.leaves(value))
     with _memo.lock:
-        if size <= _memo.free and name not in _memo.held:
-            _memo.held[name] = value, size
+        if _memo.users and size <= _memo.free and key not in _memo.held:
+            _memo.held[key] = copy(value), size
             _memo.free -= size
-    return value
+
+
+def recalled(key: Hashable) -> Any:
+    """Returns what is kept under a key, or None."""
+    return _memo.held.get(key, (None,))[0]
+
+
+def kept[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
+    """Returns `compute()`, or what it gave before. The key is worked out only if it is of use."""
+    if not _memo.users:
+        return compute()
+    if (value := recalled(name := key())) is None:
+        keep(name, value := compute())
+    return cast(Value, value)
 
 
 def released[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:

@@ -20,6 +20,7 @@ from dpmjax.evaluation.report import (
     detect_in_photos,
     detector_and_labels,
     judge,
+    require_some,
 )
 from dpmjax.io.layouts import TESTING_SPLITS, with_boxes
 from dpmjax.notes import say
@@ -60,9 +61,9 @@ def main(command: Command) -> None:
     ]
     categories = coco_ids(data, labels) if coco_file else []
     # Results for a server can be written for a split whose labels only it has.
-    scored = report_file or not (voc_files or coco_file) or all(map(data.count, labels))
-    for label in labels if scored else ():
-        data.require(label)
+    scored = report_file or not (voc_files or coco_file) or any(map(data.count, labels))
+    if scored:
+        require_some(data, labels)
 
     command.way_on = "the same command goes on from the photos that are done"
     with journal_for(detector, [f"{given.data}/{data.split}"]) as journal:

@@ -8,6 +8,8 @@ from absl import flags
 
 from dpmjax.cli.command import Command
 from dpmjax.cli.outputs import PICTURE
+from dpmjax.detection.settings import sizes_sought
+from dpmjax.features.networks.network import Network
 from dpmjax.io.model_file import read_model
 from dpmjax.models.model import Model
 from dpmjax.notes import say
@@ -26,12 +28,17 @@ def main(command: Command) -> None:
         output.write(encode_figure(draw_model(model), output.suffix))
         say(f"wrote {output.path}")
     for each in model.split():
+        least = "" if model.pooled else f", from {each.smallest_height:g} pixels high"
         command.outputs.print(
             f"{each.label}: method {each.method}, threshold {each.threshold:g}, "
-            f"{each.levels_per_octave} levels an octave, from {each.smallest_height:g} pixels high"
+            f"{each.levels_per_octave} levels an octave{least}"
         )
         command.outputs.print("\n".join(f"  {line}" for line in _structure(each)))
     command.outputs.print(f"features: {model.features.name}, {model.channels} channels")
+    if isinstance(model.features, Network):
+        cells, weights = model.features.map_cells, model.features.source
+        command.outputs.print(f"  a map of about {cells} cells, from the weights {weights}")
+        command.outputs.print(f"  {sizes_sought(model.split()[0]).rpartition(': ')[2]}")
 
 
 def _structure(model: Model) -> list[str]:

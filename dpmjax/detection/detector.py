@@ -1,6 +1,7 @@
 """From photos to labelled boxes."""
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import math
@@ -174,6 +175,12 @@ class Detector:
         self._searchers = list(map(searcher_for, self.models, self.settings))
         self._groups, self._devices = grouped(self._searchers), local_devices()
 
+    def showing(self, count: int) -> "Detector":
+        """Returns a detector of only the first so many classes. The others still compete."""
+        other = copy.copy(self)
+        other.models, other.settings = self.models[:count], self.settings[:count]
+        return other
+
     def __call__(self, image: ImageLike) -> Detections:
         """Returns the detections of all classes together, best first."""
         return merge(self.by_model(image))
@@ -200,11 +207,11 @@ class Detector:
             for number, by_class in zip(waiting, results, strict=True):
                 found[number] |= zip(group, by_class, strict=True)
         by_class = ([each[searcher] for searcher in self._searchers] for each in found)
-        return [contested(each, self._searchers) for each in by_class]
+        return [contested(each, self._searchers)[: len(self.models)] for each in by_class]
 
     def identity(self) -> list:
         """Returns all that decides the detections in an image."""
-        return [*map(model_digest, self.models), *self.settings, dense()]
+        return [*(model_digest(each.model) for each in self._searchers), *self.settings, dense()]
 
     def sizes_sought(self) -> list[str]:
         """Says for each class how large the objects are that it can find."""

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpmjax._kernels.resample import image_in, pack_photo
-from dpmjax._runtime import recycling
+from dpmjax._runtime import memo, recycling
 from dpmjax._runtime.compilation import Bundle, compiled
 from dpmjax._runtime.devices import current_device, on_cpu
 from dpmjax._runtime.threads import in_parallel
+from dpmjax.detection.kept_levels import kept_cells, photo_key
 from dpmjax.detection.pieces import Piece
 from dpmjax.features.base import Features
 from dpmjax.features.networks.network import FeatureMap, Network
@@ -50,6 +51,9 @@ def scan[Result](
     """
     held: dict[int, jax.Array] = {}
     seen: Any = looked_at(image, features, pieces)
+    # An accelerator computes a level sooner than it could be sent one.
+    keeps = memo.is_keeping() and on_cpu() and isinstance(seen, np.ndarray)
+    key = photo_key(seen, features) if keeps else None
 
     @functools.lru_cache(maxsize=1)  # Whole pieces all read the same.
     def window(y1: int, x1: int, y2: int, x2: int, room: int) -> jax.Array:
@@ -68,11 +72,17 @@ def scan[Result](
             _paste(halved[low[0] : high[0], low[1] : high[1]], low, crop, read(crop))
         return pack_photo(halved, piece.photo_room)
 
+    def built(piece: Piece) -> jax.Array:
+        def compute() -> jax.Array:
+            return cells_of(features, packed(piece), piece.tables)
+
+        return kept_cells(key, features, piece.plan, compute) if key else compute()
+
     def run(visitor: Callable[[Pyramid], Result], index: int, hold: bool = False) -> Result:
         piece, known = pieces[index], held.pop(index, None)
         waits = piece.bucket > _LARGE_BUCKET and not on_cpu()
         with _turns[current_device()] if waits else contextlib.nullcontext():
-            cells = cells_of(features, packed(piece), piece.tables) if known is None else known
+            cells = built(piece) if known is None else known
             result = visitor(Pyramid(cells, piece.plan.levels, features))
         # A large photo's pieces are built twice rather than held all at once.
         if hold and cells.nbytes * len(pieces) <= _HELD_BYTES:
@@ -84,7 +94,7 @@ def scan[Result](
     def first(index: int) -> Result:
         return run(lambda pyramid: visit(pyramid, index), index, revisit is not None)
 
-    if pieces and not pieces[0].mosaic:
+    if pieces and not (pieces[0].mosaic or key):
         read(pieces[0])  # Once, before the threads all ask for it.
     results = list(in_parallel(first, range(len(pieces))))
     again = revisit(results) if revisit and pieces else {}

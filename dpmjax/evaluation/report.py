@@ -140,8 +140,7 @@ def evaluate(
     detector, labels = detector_and_labels(model, label, options)
     loaded = as_dataset(data, TESTING_SPLITS)
     loaded = loaded if loaded is data else with_boxes(loaded)
-    for name in labels:
-        loaded.require(name)
+    require_some(loaded, labels)
     report = judge(detector, loaded, labels, detect_in_photos(detector, loaded))
     if loaded is not data:  # Nobody else can show what the reader left out.
         report = dataclasses.replace(report, notes=(*loaded.notes, *report.notes))
@@ -154,13 +153,21 @@ def detector_and_labels(
     model: Models, label: str | None, options: Options
 ) -> tuple[Detector, list[str]]:
     """Returns a detector for the whole curve, and the data's name for each of its classes."""
-    models = classes_of(model)
+    models, rivals = classes_of(model), []
     if label is not None and len(models) > 1:
         names = ", ".join(each.label for each in models)
-        models = [each for each in models if class_name(each.label) == class_name(label)]
+        every, models = models, [e for e in models if class_name(e.label) == class_name(label)]
+        rivals = [each for each in every if any(each.label in own.rivals for own in models)]
         if not models:
             raise InputError(f"a label must be one of {names}, or be given for a single model only")
-    return whole_curve_detector(models, **options), [label or each.label for each in models]
+    detector = whole_curve_detector(models + rivals, **options).showing(len(models))
+    return detector, [label or each.label for each in models]
+
+
+def require_some(data: Dataset, labels: Sequence[str]) -> None:
+    """Raises an error unless there are boxes of one of some classes."""
+    if not any(map(data.count, labels)):
+        data.require(labels[0])
 
 
 def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found) -> Report:
@@ -172,9 +179,12 @@ def judge(detector: Detector, data: Dataset, labels: Sequence[str], found: Found
     unlabelled = (photo.path for photo in data.photos if not photo.labelled)
     notes += note("# photo[/s] without labels [is/are] not scored", unlabelled)
     columns = zip(detector.models, detector.settings, labels, found.detections, strict=True)
+    if len(absent := [label for label in labels if not scored.count(label)]) == len(labels):
+        raise InputError(f"{data.name}: no box of class {labels[0]!r} is left. {'. '.join(notes)}")
+    notes += note("# class[/es] [has/have] no box in these photos, and no AP", absent)
     for model, used, label, detections in columns:
-        if not scored.count(label):
-            raise InputError(f"{data.name}: no box of class {label!r} is left. {'. '.join(notes)}")
+        if label in absent:
+            continue
         curve = Curve.of([match_in(data.photos[row], label, detections[row]) for row in rows])
         seen = recorded(scored.photos, model.trained_on)
         search = label, used.method.name, used.threshold

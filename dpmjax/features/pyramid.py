@@ -176,8 +176,7 @@ def build_pyramid(features: Features, photo: Array, plan: Plan | PooledPlan) -> 
     if isinstance(plan, PooledPlan):
         return Pyramid(pooled_cells(photo, plan), plan.levels, features, photo)
     pixels, channels = resample_photo(photo, plan), features.channels
-    rows = sum(each.capacity for each in plan.strips.values()) + 1
-    storage = _storage(plan.levels, rows * STRIP_COLUMNS)
+    storage, rows = _storage(plan.levels, capacity_of(plan)), capacity_of(plan) // STRIP_COLUMNS
     cells = scratch((rows, STRIP_COLUMNS * channels))
     cells = put(cells, jnp.tile(features.outside, (1, STRIP_COLUMNS)), rows - 1)
     for offset, shape, cell_size, first in plan.wholes:
@@ -191,6 +190,11 @@ def build_pyramid(features: Features, photo: Array, plan: Plan | PooledPlan) -> 
 
 
 _compiled_build = compiled(build_pyramid)
+
+
+def capacity_of(plan: Plan) -> int:
+    """Returns how many cells the pyramid of a plan has room for."""
+    return STRIP_COLUMNS * (sum(each.capacity for each in plan.strips.values()) + 1)
 
 
 def stored_cells(features: Features, image: Array, cell_size: int) -> jax.Array:

@@ -19,6 +19,7 @@ from dpmjax.io.files import PathLike, as_path, naming, write_file
 from dpmjax.io.model_codecs import decode, encode, fitted, require
 from dpmjax.io.release5 import read_release5
 from dpmjax.models.model import Model
+from dpmjax.notes import say
 
 ModelLike = Model | PathLike
 
@@ -57,6 +58,8 @@ def read_model(source: PathLike) -> Model:
     bundled = bundled_models()
     path = as_path(source, "a model, its name or its path")
     if isinstance(source, str) and source in bundled:
+        if (path / MODEL_FILE).is_file():
+            say(f"{source} is the bundled model; for the work folder of that name, give ./{source}")
         path = bundled[source]
     with naming(source):
         if path.is_dir() and not (path := path / MODEL_FILE).is_file():

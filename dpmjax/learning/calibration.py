@@ -146,7 +146,8 @@ def with_cascade(model: Model, data: Dataset) -> Model:
     """Learns stage thresholds from every detection of an unpruned search, right or wrong."""
     if model.family == "star":
         return model.replace(cascade=learn_star_cascade(model, data, _FINALS))
-    detector = Detector(model, method="cf", threshold=-np.inf)
+    # Box filters would take longer than the search, and change no score.
+    detector = Detector(model.replace(box_filters=None), method="cf", threshold=-np.inf)
     [found] = detect_in_photos(detector, data).detections
     if not any(map(len, found)):
         raise InputError(f"{data.name}: its images are too small for the {model.label} model")

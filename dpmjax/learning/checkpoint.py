@@ -109,7 +109,7 @@ def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     earlier = (
         vars(TrainConfig() if "map_cells" in earlier else TrainConfig().settled()) | free | earlier
     )
-    return [name for name in settings if earlier.get(name) != settings[name]]
+    return [name for name in settings if name != "choices" and earlier.get(name) != settings[name]]
 
 
 def _digest(items: Iterable[object]) -> str:

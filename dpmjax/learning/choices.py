@@ -6,7 +6,7 @@ what holds for photos that it has not seen.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -27,7 +27,19 @@ _MOST_PHOTOS, _BOXES_PER_PHOTO, _ELSEWHERE_PER_BOX = 100, 3, 3
 _SIDE, _COLOUR_SIDE = 16, 4
 _TELLING_COLOUR = 0.75  # The chance that colour alone ranks an object above the background.
 _ONE_FACING = 0.95  # The share of boxes.
-_SYMMETRIC = 0.35  # The share of the thumbnails' variance that one symmetric picture explains.
+_ALIKE = 0.25  # The share of the thumbnails' contrast that their mean explains.
+_USUAL_HEIGHT = 56  # Pixels, of a star's root.
+# Objects that look alike are placed well from the start, so further rounds and scales add little.
+_RIGID = {
+    "rounds": 2,
+    "root_rounds": 0,
+    "latent_folds": 1,
+    "levels_per_octave": 5,
+    "mining_steps": 4,
+    "mining_laps": 0.5,
+    "max_root_cells": 36,
+    "parts": 4,
+}
 
 
 class Thumbnails(NamedTuple):
@@ -59,12 +71,20 @@ def with_features(data: Dataset, labels: Sequence[str], config: TrainConfig) -> 
 
 
 def with_family(data: Dataset, label: str, config: TrainConfig) -> TrainConfig:
-    """Chooses the family of a class and its mirroring, unless the config implies a family."""
+    """Chooses a class's family and what goes with it, unless the config implies a family."""
     if config.implied_family() or config.pooled:
         return config
-    mirror = config.mirror or mirroring(thumbnails(data, label))
-    family = "star" if data.count(label) >= STAR_BOXES else "hierarchy"
-    return dataclasses.replace(config, family=family, mirror=mirror)
+    mirror, likeness = looks(thumbnails(data, label))
+    choices: dict[str, Any] = {"family": "hierarchy", "mirror": mirror}
+    if data.count(label) >= STAR_BOXES:
+        boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
+        choices |= {"family": "star", **(_RIGID if likeness >= _ALIKE else {})}
+        # The finest scales cost the most, so those far under the smallest box are not searched.
+        least = round(float(np.percentile(boxes[:, 3] - boxes[:, 1], 2)) / 2)
+        choices["min_size"] = least if least > _USUAL_HEIGHT else None
+    return dataclasses.replace(
+        config, **{n: v for n, v in choices.items() if vars(config)[n] is None}
+    )
 
 
 def thumbnails(data: Dataset, label: str) -> Thumbnails:
@@ -115,17 +135,20 @@ def colour_tells(seen: Thumbnails) -> bool:
     return bool(np.mean(scores[seen.objects, None] > scores[~seen.objects]) >= _TELLING_COLOUR)
 
 
-def mirroring(seen: Thumbnails) -> str | None:
-    """Returns "none" if the objects all face one way, and "symmetric" if they have no facing."""
+def looks(seen: Thumbnails) -> tuple[str | None, float]:
+    """Returns how to mirror, if the objects tell, and the share of their contrast that all have.
+
+    That is "none" if they all face one way, and "symmetric" if they have no facing.
+    """
     photos, grey = seen.photos[seen.objects], seen.pixels[seen.objects].mean(axis=-1)
     if len(set(photos)) < TELLING_PHOTOS:
-        return None
+        return None, 0
     grey -= grey.mean(axis=(1, 2), keepdims=True)
     grey /= np.linalg.norm(grey, axis=(1, 2), keepdims=True) + 1e-6
     mean = grey.mean(axis=0)
-    even, odd = (np.sum((mean + sign * mean[:, ::-1]) ** 2) / 4 for sign in (1, -1))
+    even, odd = (float(np.sum((mean + sign * mean[:, ::-1]) ** 2)) / 4 for sign in (1, -1))
     facings = (grey - grey[..., ::-1]).reshape(len(grey), -1)
     agreements = (facings @ facings.T * (photos[:, None] != photos)).sum(axis=1)
     if np.mean(agreements > 0) >= _ONE_FACING and odd > even / 10:
-        return "none"
-    return "symmetric" if even >= _SYMMETRIC else None
+        return "none", even + odd
+    return "symmetric" if even >= _ALIKE else None, even + odd

@@ -28,6 +28,8 @@ class Recipe(NamedTuple):
         positive_mass: As how many negatives the positives count together, at least.
         usual_batch: The least `mining_batch`.
         usual_cache: The least `cache_size`.
+        last_laps: Is `mining_laps` for the last round.
+        fewest_visits: Neither limit ends a round's mining before so many visits to photos.
     """
 
     mirror: str = "symmetric"
@@ -44,6 +46,8 @@ class Recipe(NamedTuple):
     positive_mass: int = 1000
     usual_batch: int = 3000
     usual_cache: int = 16000
+    last_laps: float | None = None
+    fewest_visits: int = 0
     window: int = 3
     root_block: int = 3
     links: str = "lateral"
@@ -72,20 +76,22 @@ _STAR_RECIPE = Recipe(
     hard=-1.1,
     easy=-1.8,
 )
-# A network's cells tell most of the background apart at once, and hardly say which way a thing faces.
+# A network's cells tell most of the background apart at once, so few negatives are hard.
 _NETWORK_RECIPE = Recipe(
-    mining_steps=4,
-    mining_laps=0.5,
-    c=0.005,
+    mining_steps=12,
+    mining_laps=0.15,
+    last_laps=1,
+    fewest_visits=80,
+    hard=-1.08,
+    easy=-1.5,
     most_components=1,
     positive_mass=150,
-    usual_batch=1200,
+    usual_batch=450,
     usual_cache=6000,
     parts=4,
     root_rounds=0,
     levels_per_octave=POOLED_LEVELS,
-    positive_overlap=0.65,
-    negative_overlap=0.3,
+    negative_overlap=0.25,
     rounds=2,
 )
 # The fields that only one family has.

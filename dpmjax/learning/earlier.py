@@ -38,11 +38,6 @@ class Start(NamedTuple):
         present = len(recorded(data.photos, model.trained_on)) / known if known else 0
         return Start(model, layout.weights(_learned(model, layout.mirror)), max(1 - present, 0))
 
-    @property
-    def prior(self) -> np.ndarray:
-        """What the regulariser pulls towards. It stands in for the photos that are absent."""
-        return self.weights * np.float32(self.absent)
-
 
 def features_of(init: Model, config: TrainConfig) -> TrainConfig:
     """Gives a config the features of an earlier model, unless it asks for others."""

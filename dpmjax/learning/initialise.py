@@ -25,7 +25,7 @@ from dpmjax.models.star import MAX_ROOT_SIDE
 MIN_ROOT_SIDE = 3
 USUAL_ENLARGEMENT = 2
 _CONTEXT_CELLS = 2  # A level drops one ring of cells, and HOG normalises with it.
-_BOXES_AT_USUAL_C = 2500
+_BOXES_AT_USUAL_C, _PHOTOS_AT_USUAL_C = 2500, 400
 _LEAST_FILL = 0.5  # Of the smallest root.
 _SCALE_RANGE = 0.3  # Octaves either way. Beyond it the areas alone rule out an IoU of 0.7.
 
@@ -43,7 +43,9 @@ class Design(NamedTuple):
         return max(each.native_height for each in self.geometries)
 
 
-def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
+def completed(
+    config: TrainConfig, boxes: np.ndarray, photos: int = _PHOTOS_AT_USUAL_C
+) -> TrainConfig:
     """Chooses the open settings that follow from the number and sizes of the boxes [n, 4]."""
     small = max(float(np.percentile((boxes[:, 2:] - boxes[:, :2]).min(axis=1), 30)), 1)
 
@@ -58,6 +60,8 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
     chosen = {name: getattr(config.recipe, name) for name in names if getattr(config, name) is None}
     if as_features(config.features or "hog").mirror_order is None:
         chosen["mirror"] = "none"
+    # A network finds few hard negatives in few photos, and they would count for too little.
+    scarcity = max(_PHOTOS_AT_USUAL_C / photos, 1) ** 0.25 if config.pooled else 1
     return dataclasses.replace(
         config,
         **chosen,
@@ -65,7 +69,7 @@ def completed(config: TrainConfig, boxes: np.ndarray) -> TrainConfig:
         max_enlargement=config.max_enlargement
         or float(np.clip(enlargement(depth), USUAL_ENLARGEMENT, 4)),
         # Beyond a few thousand boxes the loss is a mean, so that it never swamps the regulariser.
-        c=config.c or config.recipe.c * min(_BOXES_AT_USUAL_C / len(boxes), 1),
+        c=config.c or config.recipe.c * scarcity * min(_BOXES_AT_USUAL_C / len(boxes), 1),
     )
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dpmjax.features.networks.network import (
 from dpmjax.features.pooled import FINEST_ROOT_CELL, box_shares
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.config import TrainConfig
+from dpmjax.learning.prototype import spread_of, variety
 from dpmjax.learning.survey import in_photos, readable
 
 USUAL_CHANNELS = 64
@@ -23,7 +25,9 @@ _MOST_CELLS = 200_000  # Of all the photos that the projection is fitted on.
 _OBJECT_CELLS = 2.3  # What the shorter side of a class's middling box should span.
 _MOST_DOUBLINGS = 2  # Attention costs the square of the cells.
 _ON_OBJECTS = 0.7  # The share of the weight that the cells in boxes have.
-_WHITENING = 0.4  # With 0.5, all channels would have the same variance.
+_WHITENING = 0.35  # With 0.5, all channels would have the same variance.
+_EVERYDAY_PHOTOS = 90  # As how many photos the bundled statistics count.
+_BUNDLED = Path(__file__).parents[1] / "pretrained"
 _RARITY = 0.7  # With 1, every class would weigh the same.
 
 
@@ -42,7 +46,7 @@ def fitted_network(
     counts = {label: sample.count(label) for label in labels}
     in_boxes = sum(count ** (1 - _RARITY) for count in counts.values())
 
-    def moments(photo: Photo, image: np.ndarray) -> np.ndarray:
+    def moments(photo: Photo, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cells = sized.kept_activations(image)
         weights = np.full(cells.shape[:2], (1 - _ON_OBJECTS) / len(sample) / cells[..., 0].size)
         for label in filter(counts.get, labels):
@@ -52,13 +56,21 @@ def fitted_network(
             )
         rows = np.insert(cells.reshape(weights.size, -1), 0, 1, axis=1)
         rows *= np.sqrt(weights, dtype=np.float32).reshape(-1, 1)
-        return rows.T @ rows
+        return rows.T @ rows, spread_of(cells)
 
-    summed = np.zeros((network.width + 1,) * 2)
-    for each in in_photos(f"running {network.name}", sample.photos, moments):
+    summed, spreads = np.zeros((network.width + 1,) * 2), []
+    for each, spread in in_photos(f"running {network.name}", sample.photos, moments):
         summed += each
+        spreads.append(spread)
+    summed /= summed[0, 0]
+    if (path := _BUNDLED / f"everyday-{network.name}.npy").exists():
+        # A few varied photos have not shown the clutter that the next ones will.
+        share = variety(np.array(spreads)) * _EVERYDAY_PHOTOS / (_EVERYDAY_PHOTOS + len(sample))
+        rows = np.insert(np.load(path).astype(float), 0, 0, axis=1)
+        rows[0, 0] = 1
+        summed += share * (rows.T @ rows - summed)
     channels = min((config.channels or USUAL_CHANNELS) - ADDED_CHANNELS, network.width)
-    return network.fitted(sized.map_cells, _principal(summed / summed[0, 0], channels))
+    return network.fitted(sized.map_cells, _principal(summed, channels))
 
 
 def _principal(moments: np.ndarray, channels: int) -> dict:

@@ -22,6 +22,7 @@ from dpmjax.learning.cache import ExampleCache
 from dpmjax.learning.choices import chosen
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.earlier import Start, design_of
+from dpmjax.learning.prototype import prototype, trust_in
 from dpmjax.learning.solver import Problem
 from dpmjax.learning.star_parts import with_parts
 from dpmjax.learning.vectors import HierarchyLayout, Layout, StarLayout
@@ -67,6 +68,7 @@ class Task:
         backgrounds: What is mined.
         notes: A sentence for each thing that is left out.
         start: An earlier model to go on from, if any.
+        trust: How much the `prototype` counts, from 0 to 1.
     """
 
     label: str
@@ -77,6 +79,7 @@ class Task:
     backgrounds: list[Background]
     notes: list[str]
     start: Start | None = None
+    trust: float = 0
 
     @staticmethod
     def of(
@@ -89,7 +92,7 @@ class Task:
         (config := config or TrainConfig()).check()
         data.require(label)
         boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
-        config = initialise.completed(chosen(data, label, config, init), boxes)
+        config = initialise.completed(chosen(data, label, config, init), boxes, len(data))
         features, recipe = as_features(cast(Features, config.features)), config.recipe
         design, star = initialise.design(boxes, config), config.family == "star"
         if init:
@@ -125,9 +128,9 @@ class Task:
                 "overlap": _POOLED_OVERLAP,
             }
         start = init and Start.of(init, whole, data)
-        return Task(
-            class_name(label), config, first, defaults, positives, backgrounds, notes, start
-        )
+        trust = trust_in(data, label, whole) if config.pooled else 0
+        name = class_name(label)
+        return Task(name, config, first, defaults, positives, backgrounds, notes, start, trust)
 
     @property
     def boxes(self) -> int:
@@ -173,7 +176,19 @@ class Task:
         mass = min(config.recipe.positive_mass, cast(int, config.mining_batch) / 3)
         weight = config.positive_weight or max(mass / self.boxes, 2)
         problem = cache.problem(c * weight, c, self.layout.floor(config.min_spring), _SMOOTHING)
-        return problem._replace(prior=self.start.prior if self.start else None)
+        return self.with_prior(problem)
+
+    def with_prior(self, problem: Problem) -> Problem:
+        """Adds what is known beside a problem's examples: an earlier model, or their prototype."""
+        absent, priors = self.start.absent if self.start else 0, []
+        if self.start:
+            priors.append(absent * self.start.weights)
+        if self.trust:
+            slots = np.flatnonzero(problem.signs > 0)
+            own = (slots[problem.components[slots] == n] for n in range(len(problem.floor)))
+            means = [problem.features[e].sum(axis=0, dtype="f4") / max(len(e), 1) for e in own]
+            priors.append((1 - absent) * self.trust * prototype(self.layout, np.stack(means)))
+        return problem._replace(prior=np.sum(priors, axis=0, dtype=np.float32) if priors else None)
 
     def model(self, weights: np.ndarray) -> Model:
         """Returns the model that some weights stand for, not yet calibrated."""

@@ -83,7 +83,8 @@ class Trainer:
             costs[problem.signs == sign] *= np.sum(problem.signs == sign) / left
         # From the present weights, the solver would stop before it had forgotten those photos.
         start = np.zeros_like(self.weights)
-        return self._finished(solve(problem._replace(signs=signs, costs=costs), start).weights)
+        problem = self.task.with_prior(problem._replace(signs=signs, costs=costs))
+        return self._finished(solve(problem, start).weights)
 
     def rounds(self) -> Iterator[Round]:
         """Runs the remaining rounds one by one."""
@@ -159,17 +160,18 @@ class Trainer:
 
     def _mine_and_solve(self) -> float:
         task, config, cache, objective = self.task, self.task.config, self._cache, 0.0
-        laps = config.mining_laps if len(self.history) < self.last_round else None
-        stop = self._visits + (laps or math.inf) * len(task.backgrounds)
+        recipe = config.recipe
+        laps = recipe.mining_laps if len(self.history) < self.last_round else recipe.last_laps
+        stop = self._visits + max((laps or math.inf) * len(task.backgrounds), recipe.fewest_visits)
         rigid = self._is_rigid(len(self.history))
-        for _ in range(config.recipe.mining_steps):
+        for _ in range(recipe.mining_steps):
             weights = self._locked(self.weights) if rigid else self.weights
             self._visits, full = mine_negatives(self._key, task, cache, weights, self._visits, stop)
             if rigid and not cache.negatives:
                 raise Unlearnable("the photos give no background: add some without the object")
             solution = solve(task.problem(cache), self.weights)
             self.weights, before, objective = solution.weights, objective, solution.objective
-            cache.evict(solution.scores, config.recipe.easy, cast(int, config.mining_batch))
+            cache.evict(solution.scores, recipe.easy, cast(int, config.mining_batch))
             if self._visits >= stop or (not full and objective < _CONVERGED_GROWTH * before):
                 break
         return objective

@@ -93,6 +93,10 @@ class Layout(abc.ABC):
             raise InputError(f"expected weights of shape {shape}, not {np.shape(weights)}")
         return tuple(map(self._unflatten, self.geometries, np.asarray(weights) * self._scales))
 
+    def unscaled(self, vectors: np.ndarray) -> tuple[Any, ...]:
+        """Returns examples [components, width] in the shape of the components."""
+        return tuple(map(self._unflatten, self.geometries, vectors / self._scales))
+
     def weights(self, components: list[Any]) -> np.ndarray:
         """Is the inverse of `components`."""
         rows = [np.asarray(_flatten(self.ARRAYS, each), np.float32) for each in components]

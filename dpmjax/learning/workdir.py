@@ -14,13 +14,13 @@ import filelock
 from dpmjax._runtime import memo
 from dpmjax._runtime.hosts import gathered, require_same
 from dpmjax.errors import InputError
-from dpmjax.features.kinds import FEATURES, as_features
+from dpmjax.features.kinds import as_features
 from dpmjax.features.networks.network import Network
 from dpmjax.io.dataset import Dataset
 from dpmjax.io.files import DRAFT_PREFIX, naming, write_file
 from dpmjax.io.model_file import MODEL_FILE, load_model, model_digest, save_model
 from dpmjax.learning import checkpoint
-from dpmjax.learning.choices import chosen, with_family, with_features
+from dpmjax.learning.choices import with_family, with_features
 from dpmjax.learning.classes import (
     Labels,
     Trained,
@@ -30,7 +30,7 @@ from dpmjax.learning.classes import (
     train_classes,
 )
 from dpmjax.learning.config import TrainConfig
-from dpmjax.learning.earlier import features_of
+from dpmjax.learning.earlier import continued, features_of
 from dpmjax.learning.ensemble import member_configs, train_pool
 from dpmjax.learning.holdout import Validation, validation_for
 from dpmjax.learning.projection import fitted_network
@@ -85,9 +85,10 @@ def _train_classes(
 ) -> Trained:
     with _locked(folder) as writes:
         earlier = _earlier_settings(folder)
-        config = _resumed(config, earlier, ["features"])
+        given, config = config, _resumed(config, earlier)
         config = config if config.features else with_features(data, labels, config)
         settings = checkpoint.settings_of(data, labels, config, None, init)
+        settings |= _choices(given, config)
         if finished := _finished(folder, config, _changes(earlier, settings)):
             return finished
         shared = (
@@ -124,13 +125,12 @@ def _train_class(
         if earlier is not None and not earlier.get("validation"):
             validation = Validation()
         validation = validation or validation_for(data, label)
-        if init:
-            config = chosen(data, label, config, init)
-        else:
-            config = _resumed(config, earlier, ["features", "mirror", "family"])
-            config = config if config.features else with_features(data, [label], config)
-            config = with_family(data, label, config).settled()
-        settings = checkpoint.settings_of(data, label, config, validation.data, init)
+        made = continued(init, config) if init else _resumed(config, earlier)
+        made = with_family(
+            data, label, made if made.features else with_features(data, [label], made)
+        )
+        choices, config = _choices(config, made), made.settled()
+        settings = checkpoint.settings_of(data, label, config, validation.data, init) | choices
         changed = _changes(earlier, settings)
         # Before pixels were recorded, readers mended no labels. The data may well be the same.
         mended = changed == ["data"] and "pixels" not in (earlier or {}) and bool(data.notes)
@@ -158,17 +158,22 @@ def _train_class(
         return Trained(model)
 
 
-def _resumed(config: TrainConfig, earlier: dict[str, Any] | None, names: list[str]) -> TrainConfig:
-    """Gives the choices that a config leaves to the data those of the run that it resumes."""
+def _resumed(config: TrainConfig, earlier: dict[str, Any] | None) -> TrainConfig:
+    """Gives a config the choices that the run which it resumes made from the data."""
     if earlier is None:
         return config
-    before = {"family": "hierarchy", "features": "hog", "mirror": None} | earlier
-    is_open = {
-        "features": config.features is None and before["features"] in FEATURES,
-        "mirror": config.mirror is None and not config.implied_family() and "map_cells" in earlier,
-        "family": not config.implied_family(),
-    }
-    return dataclasses.replace(config, **{name: before[name] for name in names if is_open[name]})
+    if (choices := earlier.get("choices")) is None:  # A release that made none.
+        family = config.implied_family() or earlier.get("family", "hierarchy")
+        choices = {"features": "hog", "family": family}
+    return dataclasses.replace(
+        config, **{n: v for n, v in choices.items() if vars(config)[n] is None}
+    )
+
+
+def _choices(given: TrainConfig, made: TrainConfig) -> dict[str, Any]:
+    """Returns the entry of a run's settings from which `_resumed` reads."""
+    own = {name: v for name, v in vars(made).items() if vars(given)[name] is None and v is not None}
+    return {"choices": own}
 
 
 def _changes(earlier: dict[str, Any] | None, settings: dict[str, Any]) -> list[str]:

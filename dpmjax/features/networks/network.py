@@ -100,6 +100,10 @@ class Network(Features):
         """Refuses."""
         raise InputError(f"{self.name} features are made of a whole photo: call feature_pyramid")
 
+    def picture(self, weights: np.ndarray) -> np.ndarray:
+        """Draws how much each cell of a filter weighs, since the channels have no looks."""
+        return np.asarray(np.linalg.norm(weights[..., :-SHAPE_CHANNELS], axis=-1))
+
     def frozen(self, sharding: jax.sharding.Sharding | None = None) -> Any:
         """Returns the network's weights, on this thread's device or with a sharding."""
         with _loading, jax.ensure_compile_time_eval():
