@@ -36,6 +36,9 @@ def private_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(home / "dpmjax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:
+        # Downloaded weights stay where they are, and the two workers share them.
+        hub = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(hub)))
         patch.setenv("XDG_CACHE_HOME", str(home))
         yield
 

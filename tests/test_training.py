@@ -18,6 +18,8 @@ from dpmjax.search import METHODS
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SMALL = TrainConfig(
+    family="hierarchy",
+    features="hog",
     components=1,
     root_rows=3,
     root_columns=3,

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import chex
 import jax
@@ -27,6 +27,7 @@ from dpmjax.detection.scan import looked_at, scan
 from dpmjax.detection.searcher import Searcher, grouped, searcher_for
 from dpmjax.detection.settings import Options, settings_for, sizes_sought
 from dpmjax.errors import InputError
+from dpmjax.features.networks.network import Network
 from dpmjax.features.plan import Levels, has_finer
 from dpmjax.features.pyramid import Pyramid
 from dpmjax.io.files import file_digest
@@ -174,6 +175,9 @@ class Detector:
         self.settings = [settings_for(each, options) for each in self.models]
         self._searchers = list(map(searcher_for, self.models, self.settings))
         self._groups, self._devices = grouped(self._searchers), local_devices()
+        for sampling, group in self._groups:
+            if sampling.pooled:  # Weights that cannot be had are then one error, not one a photo.
+                cast(Network, group[0].model.features).frozen()
 
     def showing(self, count: int) -> "Detector":
         """Returns a detector of only the first so many classes. The others still compete."""

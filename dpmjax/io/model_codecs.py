@@ -113,7 +113,7 @@ def decode(description: Description, arrays: Arrays) -> Model:
 def fitted(features: Features, recorded: Features) -> Features:
     """Returns `features` with the weights of those in a file, if they are of that kind."""
     if (
-        hasattr(recorded, "map_cells") != isinstance(features, Network)
+        hasattr(recorded, "map_cells") != hasattr(features, "map_cells")
         and recorded.name != Given.name
     ):
         raise InputError(f"it needs {recorded.name} features of another kind than {features}")

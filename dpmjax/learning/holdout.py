@@ -16,7 +16,7 @@ from dpmjax.models.model import Model
 from dpmjax.notes import note
 
 ENOUGH_BOXES = 12
-_MAX_PHOTOS = 300
+AMPLE_PHOTOS = 300
 _AMPLE_BOXES = 50
 
 
@@ -80,7 +80,7 @@ def set_aside(
 
     None of them has trained the earlier model `init`.
     """
-    count = min(round(config.holdout * len(data)), _MAX_PHOTOS)
+    count = min(round(config.holdout * len(data)), AMPLE_PHOTOS)
     held_out = by_boxes(unseen_by(init, data) if init else data, label, config.seed).spread(count)
     if not ENOUGH_BOXES <= held_out.count(label) <= data.count(label) / 2:
         held_out = data.with_photos(())
@@ -91,7 +91,7 @@ def set_aside(
 def representative(data: Dataset, label: str) -> Dataset:
     """Returns enough photos to measure on. The class is as common in them as in the whole."""
     with_boxes = sum(bool(len(photo.clear_boxes(label))) for photo in data.photos)
-    count = max(_MAX_PHOTOS, math.ceil(len(data) * _AMPLE_BOXES / max(with_boxes, 1)))
+    count = max(AMPLE_PHOTOS, math.ceil(len(data) * _AMPLE_BOXES / max(with_boxes, 1)))
     return by_boxes(data, label).spread(count)
 
 

@@ -120,9 +120,10 @@ def warped_example(
     """Stretches the image so that the root covers `box` exactly, with every part at rest."""
     geometry = layout.geometries[component]
 
-    def extract(pyramid: Pyramid, before: np.ndarray | int) -> Example:
-        """Takes the root from the last level, with so many cells [filters, 1] before it."""
-        places = (geometry.rest_places + before)[None].astype(np.int32)
+    def extract(pyramid: Pyramid, before: int) -> Example:
+        """Takes the root from the last level, with so many of its cells before it."""
+        shifts = before << geometry.filter_depths[:, None]
+        places = (geometry.rest_places + shifts)[None].astype(np.int32)
         root_entry, view = np.array([geometry.depth - 1], np.int32), component * layout.flips
         [features] = layout.vectors(pyramid, view, root_entry, places)
         return Example(component, features.astype(np.float16))
@@ -149,19 +150,22 @@ def warped_example(
     warped = np.asarray(Image.fromarray(crop).resize(size, Image.Resampling.BILINEAR, inside))
 
     plan = Sampling.of(Scales(1), layout.features).plan(size[::-1], range(geometry.depth))
-    before = _CONTEXT_CELLS * 2 ** geometry.filter_depths[:, None]
-    return scan(warped, layout.features, [Piece.of(plan)], lambda own, _: extract(own, before))[0]
+    return scan(
+        warped, layout.features, [Piece.of(plan)], lambda own, _: extract(own, _CONTEXT_CELLS)
+    )[0]
 
 
 def _pooled_on(seen: FeatureMap, box: np.ndarray, geometry: Geometry) -> Pyramid:
-    """Returns a level for each depth, which holds just the window on a box."""
+    """Returns a level for each depth, whose window on a box starts one root's cell in."""
     cells, levels = np.asarray(seen.cells), {}
     sides = (box[2:] - box[:2])[::-1] / seen.shape[:2] * cells.shape[:2]
     heights, widths = np.log2(sides / np.subtract(geometry.shape, 2 * geometry.border))
     for depth in range(geometry.depth):
         shape = geometry.shape[0] << depth, geometry.shape[1] << depth
         [window] = box_windows(cells, box[None], seen.shape, shape, geometry.border << depth)
-        levels[-depth] = with_shapes(window, np.array(heights - depth), np.array(widths - depth))
+        window = with_shapes(window, np.array(heights - depth), np.array(widths - depth))
+        before = (1 << depth) - 1, 0  # The level's own ring is one more.
+        levels[-depth] = np.pad(window, [before, before, (0, 0)])
     return pyramid_from_levels(levels, levels_per_octave=1, outside=np.zeros(cells.shape[-1]))
 
 

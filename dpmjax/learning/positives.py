@@ -45,8 +45,10 @@ def update_positives(task: Task, cache: ExampleCache, weights: np.ndarray) -> in
     folds = np.repeat(np.arange(len(sizes)) % cast(int, task.config.latent_folds), sizes)
     judges = weights_without_each_fold(task.problem(cache), weights, folds)
     searchers, overlap = list(map(task.searcher, judges)), task.config.recipe.positive_overlap
-    if cache.warped:
-        cache.signs[: task.boxes], cache.warped = 0, False
+    warped, cache.warped = cache.warped, False
+    # A pooled window is much like a placement, so it stays where the coarse levels offer none.
+    if warped and not task.config.pooled:
+        cache.signs[: task.boxes] = 0
 
     def best(pyramid: Pyramid, hits: Placements) -> Example:
         return task.layout.examples(pyramid, hits[:1])[0]
@@ -55,8 +57,10 @@ def update_positives(task: Task, cache: ExampleCache, weights: np.ndarray) -> in
         boxes = [each.box for each in own]
         return search_boxes(searchers[folds[own[0].slot]], image, boxes, overlap, best)
 
-    placed = _placed(task, "latent positives", place)
-    moved = sum(cache.offer_positive(slot, new, judges[folds[slot]]) for slot, new in placed)
+    moved = 0
+    for slot, new in _placed(task, "latent positives", place):
+        cache.signs[slot] *= not warped
+        moved += cache.offer_positive(slot, new, judges[folds[slot]])
     if not cache.signs[: task.boxes].any():
         raise Unlearnable(
             "the model fits none of the boxes: change the root's shape, or lower "

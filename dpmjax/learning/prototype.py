@@ -46,7 +46,8 @@ def trust_in(data: Dataset, label: str, layout: Layout) -> float:
     photos = data.spread(_MOST_PHOTOS).photos
     spreads = np.array(list(in_photos("comparing photos", photos, visit, layout.features)))
     having = sum(bool(len(photo.clear_boxes(label))) for photo in data.photos)
-    return variety(spreads) / (1 + (having / _AMPLE_PHOTOS) ** 2)
+    # Photos without the class show the clutter themselves, and halve the need.
+    return variety(spreads) / (1 + (having / _AMPLE_PHOTOS) ** 2) / (2 - having / len(data))
 
 
 def prototype(layout: Layout, means: np.ndarray) -> np.ndarray:

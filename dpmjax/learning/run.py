@@ -121,7 +121,8 @@ class Run:
         sample = self._held_out or holdout.representative(self._learning, label)
         photos, summary = searchable(model, sample)
         self.notes += summary
-        model = calibration.with_cascade(calibration.with_codebook(model, self._usable), photos)
+        model = calibration.with_codebook(model, self._usable)
+        model = calibration.with_cascade(model, photos.spread(holdout.AMPLE_PHOTOS))
         if self._held_out:
             model, found = self._validated(model, photos)
             source = self._held_out_are

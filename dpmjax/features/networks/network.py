@@ -79,8 +79,7 @@ class Network(Features):
     @property
     def source(self) -> str:
         """The weights that it needs, as a model file records them."""
-        repository, revision, _, sha256 = self.pretrained
-        return f"{repository}@{revision} sha256:{sha256}"
+        return self.pretrained.source
 
     @property
     def mirror_order(self) -> tuple[int, ...]:  # type: ignore[override]

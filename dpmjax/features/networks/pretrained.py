@@ -40,6 +40,11 @@ class Pretrained(NamedTuple):
     size: int
     sha256: str
 
+    @property
+    def source(self) -> str:
+        """Names the weights in a model file."""
+        return f"{self.repository}@{self.revision} sha256:{self.sha256}"
+
     def load(self) -> dict[str, np.ndarray]:
         """Returns the arrays, once the hash is checked."""
         paths = self._in_folder(Path(_folder).expanduser()) if _folder else [self._downloaded()]
