@@ -103,7 +103,7 @@ def rebuilt(name: str) -> Model:
         model = train_in(Path(_WORKDIR.value) / name, data, label, config)
     else:
         model, usable = dpmjax.load_model(name), survey(data, label).data
-        runs = member_configs(config) if config.members > 1 else [config]
+        runs = member_configs(config) if config.recipe.members > 1 else [config]
         taught, unseen = zip(*(set_aside(usable, label, run) for run in runs), strict=True)
         taught_by_any = {photo for each in taught for photo in each.photos}
         model = dataclasses.replace(model, trained_on=record_of(taught_by_any))

@@ -210,8 +210,8 @@ class Detector:
             results = find_in_batches(group, list(waiting.values()), self._devices)
             for number, by_class in zip(waiting, results, strict=True):
                 found[number] |= zip(group, by_class, strict=True)
-        by_class = ([each[searcher] for searcher in self._searchers] for each in found)
-        return [contested(each, self._searchers)[: len(self.models)] for each in by_class]
+        ordered = ([each[searcher] for searcher in self._searchers] for each in found)
+        return [contested(each, self._searchers)[: len(self.models)] for each in ordered]
 
     def identity(self) -> list:
         """Returns all that decides the detections in an image."""

@@ -21,11 +21,15 @@ def contested(found: Sequence[Detections], searchers: Sequence[Searcher]) -> lis
     A loser scores as far under the margin as it was under the winner. So no working threshold
     keeps it, and a whole curve still has the second guesses. A winner's score does not change.
     """
-    labels = [each.model.label for each in searchers]
+    classes = [each.model.only_class for each in searchers]
 
     def after(number: int) -> Detections:
         own, searcher = found[number], searchers[number]
-        rivals = [n for n, label in enumerate(labels) if label in searcher.model.rivals]
+        # Both must say so, since another model may have a class of the same name.
+        name, names = classes[number].label, classes[number].rivals
+        rivals = [
+            n for n, each in enumerate(classes) if each.label in names and name in each.rivals
+        ]
         if not len(own) or not (rivals := [n for n in rivals if len(found[n])]):
             return own
         xp = namespace(own.scores)

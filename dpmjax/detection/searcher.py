@@ -59,12 +59,11 @@ class Searcher:
         finest_cell = min(size / each.shape[0] / 2 ** (each.depth - 1) for size, each in pairs)
         self.extra_octave = model.extra_octave if finest_cell < CELL_SIZE / 2 else None
         if isinstance(model.features, Network):
-            asked = {"min_sizes": (settings.min_size or 0,) * len(sizes)}
-            pooling = {"aspects": model.aspects, "map_cells": model.features.map_cells}
-            self.target, self.extra_octave = (
-                PooledTarget(**vars(self.target) | asked | pooling),
-                None,
+            asked = dataclasses.replace(
+                self.target, min_sizes=(settings.min_size or 0,) * len(sizes)
             )
+            map_cells, self.extra_octave = model.features.map_cells, None
+            self.target = PooledTarget(**vars(asked), aspects=model.aspects, map_cells=map_cells)
 
     @functools.cached_property
     def on_devices(self) -> OnEachDevice[tuple[Finder, Features]]:

@@ -1,8 +1,8 @@
 """A pyramid whose levels are all pooled from one feature map.
 
 A level divides the photo into some rows and some columns of cells, each the mean of the map under
-it. Rows and columns vary apart, so one root meets objects of every aspect ratio. The level of r rows
-and c columns has the number 1000 r + c, and the one an octave finer has twice that number.
+it. Rows and columns vary apart, so one root meets objects of every aspect ratio. The level of r
+rows and c columns has the number 1000 r + c, and the one an octave finer has twice that number.
 """
 
 import dataclasses
@@ -54,7 +54,7 @@ class PooledPlan:
 
 
 def divisions(per_octave: int, least: int, most: float) -> list[int]:
-    """Returns the numbers of cells that a side is divided into: with 2, 3, 4, 6, 8, 12 and so on."""
+    """Returns how many cells a side is divided into: at 2 an octave, 3, 4, 6, 8, 12 and so on."""
     # Those with few significant bits, so that every one's double is among them.
     counts = range(least, min(int(most), ROW // 2 - 1) + 1)
     return [count for count in counts if count // (count & -count) < 2 * per_octave]
@@ -80,7 +80,7 @@ def plan_pooled(
     entries = max(_SMALLEST_TABLE, 1 << (len(numbers) - 1).bit_length())
 
     def table(values: object, dtype: type = np.int32) -> np.ndarray:
-        array = np.asarray(values, dtype)
+        array: np.ndarray = np.asarray(values, dtype)
         return np.concatenate([array, np.zeros((entries - len(array), *array.shape[1:]), dtype)])
 
     def along(each: list[int], own: np.ndarray, side: int) -> tuple[np.ndarray, ...]:
@@ -110,7 +110,7 @@ def pooled_cells(feature_map: Array, plan: PooledPlan) -> jax.Array:
     channels = feature_map.shape[-1]
     columns = jnp.einsum("Xx,yxc->yXc", plan.across, feature_map, precision=FILTER_PRECISION)
     cells = jnp.einsum("Yy,yXc->YXc", plan.down, columns, precision=FILTER_PRECISION)
-    cells = with_shapes(cells, plan.heights[:, None], plan.widths)
+    cells = jnp.asarray(with_shapes(cells, plan.heights[:, None], plan.widths))
     buffer = put(scratch((plan.capacity, channels)), cells.reshape(-1, channels), 0)
     return put(buffer, jnp.zeros((1, channels), jnp.float32), plan.capacity - 1)
 

@@ -112,19 +112,14 @@ def decode(description: Description, arrays: Arrays) -> Model:
 
 def fitted(features: Features, recorded: Features) -> Features:
     """Returns `features` with the weights of those in a file, if they are of that kind."""
-    if (
-        hasattr(recorded, "map_cells") != hasattr(features, "map_cells")
-        and recorded.name != Given.name
-    ):
-        raise InputError(f"it needs {recorded.name} features of another kind than {features}")
-    if isinstance(features, Network) and recorded.name == features.name:
-        shapes = jax.tree.map(np.shape, recorded.weights)
-        wanted = {
-            "mean": (features.width,),
-            "projection": (features.width, recorded.channels - ADDED_CHANNELS),
-        }
-        require(shapes in (None, wanted), "features")
-        features = features.fitted(vars(recorded)["map_cells"], recorded.weights)
+    map_cells = vars(recorded).get("map_cells")
+    if recorded.name == features.name:
+        require(bool(map_cells) == hasattr(features, "map_cells"), "features")
+    if recorded.name == features.name and isinstance(features, Network) and map_cells:
+        projection = features.width, recorded.channels - ADDED_CHANNELS
+        shapes = None, {"mean": projection[:1], "projection": projection}
+        require(jax.tree.map(np.shape, recorded.weights) in shapes, "features")
+        features = features.fitted(map_cells, recorded.weights)
     for name in ["channels"] if recorded.name == Given.name else _IDENTITY:
         if (given := getattr(features, name, "")) != (wanted := getattr(recorded, name, "")):
             raise InputError(f"it needs features with {name} {wanted!r}, not {given!r}")

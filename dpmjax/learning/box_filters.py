@@ -28,7 +28,7 @@ _SHARED_RIDGE, _OWN_RIDGE = 5.0, 10.0
 
 
 class Jitters(NamedTuple):
-    """Windows [n, rows, columns, channels], their moves [n, 4], and whether each is of the class."""
+    """Windows [n, rows, columns, channels], their moves [n, 4], and which are of the class [n]."""
 
     windows: np.ndarray
     moves: np.ndarray
@@ -55,7 +55,8 @@ class BoxFilters:
         seeds = dict(zip(photos, random.spawn(len(photos)), strict=True))
 
         def visit(photo: Photo, seen: FeatureMap) -> tuple:
-            return tuple(_jitters(seen, *chosen[photo], each, seeds[photo]))
+            own, others = chosen[photo]
+            return tuple(_jitters(seen, own, others, each, seeds[photo]))
 
         found = in_photos("box regression", photos, visit, features)
         self._rows = {photo: Jitters(*rows) for photo, rows in zip(photos, found, strict=True)}

@@ -109,7 +109,7 @@ def _within(least: float, most: float, default: float | None = None) -> Any:
 
 @dataclasses.dataclass
 class TrainConfig:
-    """Settings of `train`. Those that default to None are chosen from the data, family and features.
+    """Settings of `train`. Those that default to None follow from the data and the features.
 
     Attributes:
         components: The number of aspect ratios to model.
@@ -239,7 +239,7 @@ class TrainConfig:
                 f"config.{causes['hierarchy']} is a hierarchy's and config.{causes['star']} a "
                 "star's: give one of them, or name config.family"
             )
-        # A hierarchy's root has a quarter of a star's cells, and a star needs a round for its parts.
+        # A star's root would need other sizes, and its parts need a round.
         shaped = self.root_rows or self.rounds == 0
         return next(iter(causes), "hierarchy" if shaped else None)
 
@@ -290,9 +290,7 @@ class TrainConfig:
                 raise InputError("config.rounds must be at least 1 for a star to get its parts")
             if 2 * min(shape) < PART_SIDE:
                 raise InputError("a star's config.root_rows and config.root_columns are at least 3")
-            if (
-                self.mirror == "symmetric" or (self.pooled and not self.mirror)
-            ) and recipe.parts % 2:
+            if recipe.mirror == "symmetric" and recipe.parts % 2:
                 raise InputError("config.parts must be even in a symmetric star")
             self.hierarchy(shape, 1)
         elif recipe.members > 1:
@@ -302,7 +300,7 @@ class TrainConfig:
         self.geometry(shape)
 
     def geometry(self, shape: tuple[int, int]) -> AnyGeometry:
-        """Returns the structure of a component whose box has some cells. A star's anchors are blank."""
+        """Returns the structure of a component whose box has some cells, with blank anchors."""
         if self.implied_family() == "star":
             root = self.hierarchy(shape, 1)
             return StarGeometry(root.shape, ((0, 0),) * self.recipe.parts, root.border)

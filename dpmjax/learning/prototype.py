@@ -29,7 +29,7 @@ def spread_of(cells: np.ndarray) -> np.ndarray:
 
 
 def variety(spreads: np.ndarray) -> float:
-    """Returns 0 for photos of one scene, up to 1 for everyday ones, given each one's `spread_of`."""
+    """Returns 0 for photos of one scene, up to 1 for everyday ones, given their `spread_of`."""
     if len(spreads) < 2:
         return 1.0
     between = spreads[:, :-1].var(axis=0, ddof=1).sum()

@@ -88,7 +88,7 @@ def seen(photo: Photo, features: Features | None) -> np.ndarray | FeatureMap:
     """Returns a photo's image, or for a network its feature map, which spares decoding it again."""
     if not isinstance(features, Network):
         return photo.read()
-    key = photo.path, type(features), features.projection_digest()
+    key: tuple = photo.path, type(features), features.projection_digest()
     return memo.kept(lambda: key, lambda: features.feature_map(photo.read()))
 
 

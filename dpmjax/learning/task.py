@@ -120,14 +120,17 @@ class Task:
             )
             roots = tuple(config.hierarchy((rows, columns), 1) for rows, columns in boxed)
             first = HierarchyLayout(roots, recipe.mirror, features)
-        defaults = {"min_size": design.min_size, "levels_per_octave": recipe.levels_per_octave}
+        defaults: dict[str, Any] = {
+            "min_size": design.min_size,
+            "levels_per_octave": recipe.levels_per_octave,
+        }
         if config.pooled:
             both = [initialise.aspects_of(boxes), *([init.aspects] if init else [])]
             defaults |= {
                 "aspects": (min(min(both)), max(map(max, both))),
                 "overlap": _POOLED_OVERLAP,
             }
-        start = init and Start.of(init, whole, data)
+        start = Start.of(init, whole, data) if init else None
         trust = trust_in(data, label, whole) if config.pooled else 0
         name = class_name(label)
         return Task(name, config, first, defaults, positives, backgrounds, notes, start, trust)

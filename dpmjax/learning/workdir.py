@@ -208,7 +208,7 @@ def _with_projection(
     settings: dict[str, Any],
     writes: bool,
 ) -> TrainConfig:
-    """Fits a network once. Another machine would round otherwise, and the weights would not suit."""
+    """Fits a network once. Another machine might fit one that the saved weights do not suit."""
     network, path = as_features(config.features or "hog"), folder / _PROJECTION_FILE
     if not isinstance(network, Network) or network.weights:
         return config

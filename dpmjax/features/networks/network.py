@@ -5,8 +5,7 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +105,7 @@ class Network(Features):
     def frozen(self, sharding: jax.sharding.Sharding | None = None) -> Any:
         """Returns the network's weights, on this thread's device or with a sharding."""
         with _loading, jax.ensure_compile_time_eval():
-            return _loaded(type(self), weights_folder()).here(sharding)
+            return _loaded(cast(Any, type(self)), weights_folder()).here(sharding)
 
     def activations(self, image: Array, grid: Shape) -> Array:
         """Runs the network on a photo [height, width, 3], resized to give [*grid, width]."""
@@ -149,7 +148,7 @@ class Network(Features):
             resized = exact + jax.lax.stop_gradient(jnp.floor(exact + 0.5) - exact)
         return resized
 
-    def _key(self, image: np.ndarray, grid: Shape) -> Hashable:
+    def _key(self, image: np.ndarray, grid: Shape) -> tuple:
         return type(self), grid, image.shape, hashlib.sha256(np.ascontiguousarray(image)).digest()
 
 

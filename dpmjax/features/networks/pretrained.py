@@ -24,7 +24,7 @@ def use_weights(folder: str | os.PathLike | None) -> None:
     None goes back to Hugging Face. The default is the variable DPMJAX_WEIGHTS.
     """
     global _folder
-    _folder = folder and os.fspath(folder)
+    _folder = os.fspath(folder) if folder else None
 
 
 def weights_folder() -> str | None:
