@@ -64,7 +64,7 @@ def test_a_cell_sees_what_lies_under_it(network):
 def test_jax_resizes_as_pillow_does():
     photo = dpmjax.sample_image("astronaut")[:200, :120]
     difference = abs(DINOV2.resized(jax.numpy.asarray(photo), GRID) - DINOV2.resized(photo, GRID))
-    assert difference.max() <= 2 and difference.mean() < 0.02
+    assert difference.max() <= 1 and difference.mean() < 0.002
 
 
 def test_few_grids_serve_all_photos():

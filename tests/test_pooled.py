@@ -151,6 +151,16 @@ def test_every_caller_gives_the_same_detections(model, market):
             np.testing.assert_allclose(found.scores, wanted.scores, atol=5e-3)
 
 
+def test_models_with_their_own_projections_share_the_network(model, market, monkeypatch):
+    runs, activations = [], Tiny.activations
+    monkeypatch.setattr(Tiny, "activations", lambda *all: runs.append(1) or activations(*all))
+    other = model.replace(
+        features=jax.tree.map(lambda each: 1.01 * each, model.features), rivals=()
+    )
+    found = dpmjax.detect([model, other], market.photos[0].path, threshold=-0.5)
+    assert set(found.classes) == {0, 1, 2, 3} and len(runs) == 1
+
+
 def test_a_smaller_min_size_enlarges_the_map_up_to_a_limit(model, market):
     image = market.photos[0].read()
     usual, fine = (dpmjax.detect(model, image, min_size=size).work for size in (None, 14))

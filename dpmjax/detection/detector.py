@@ -198,12 +198,14 @@ class Detector:
         found: list[dict[Searcher, Detections]] = [{} for _ in images]
         batched: list[dict[int, Any]] = [{} for _ in self._groups]
         for number, image in enumerate(map(as_rgb, images)):
+            activations: dict = {}
             for (sampling, group), waiting in zip(self._groups, batched, strict=True):
                 shape, targets = image.shape[:2], tuple(each.target for each in group)
                 if dense() and (room := padded(shape, targets, sampling)):
                     waiting[number] = image, room
                 else:
-                    found[number] |= zip(group, _in_photo(group, sampling, image), strict=True)
+                    by_class = _in_photo(group, sampling, image, activations)
+                    found[number] |= zip(group, by_class, strict=True)
         for (_, group), waiting in zip(self._groups, batched, strict=True):
             if not waiting:
                 continue
@@ -252,10 +254,12 @@ def _pieces(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> lis
     return lay_out(image.shape[:2], tuple(each.target for each in group), sampling)
 
 
-def _in_photo(group: list[Searcher], sampling: Sampling, image: np.ndarray) -> list[Detections]:
+def _in_photo(
+    group: list[Searcher], sampling: Sampling, image: np.ndarray, activations: dict
+) -> list[Detections]:
     pieces = _pieces(group, sampling, image)
     tables = [(each.plan.levels, each.roots) for each in pieces]
-    seen = looked_at(image, features := group[0].features, pieces)
+    seen = looked_at(image, features := group[0].features, pieces, activations)
     feature_map = getattr(seen, "cells", None)
     return _in_pieces(
         group, tables, image.shape, partial(scan, seen, features, pieces), feature_map

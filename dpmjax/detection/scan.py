@@ -106,11 +106,14 @@ def scan[Result](
 
 
 def looked_at(
-    image: np.ndarray | FeatureMap, features: Features, pieces: Sequence[Piece]
+    image: np.ndarray | FeatureMap,
+    features: Features,
+    pieces: Sequence[Piece],
+    shared: dict | None = None,
 ) -> np.ndarray | FeatureMap:
     """Returns what some pieces are made from: a network's feature map, or else the image."""
     if isinstance(features, Network) and isinstance(image, np.ndarray):
-        return features.feature_map(image, cast(PooledPlan, pieces[0].plan).grid)
+        return features.feature_map(image, cast(PooledPlan, pieces[0].plan).grid, shared)
     return image
 
 

@@ -117,16 +117,25 @@ class Network(Features):
         key = functools.partial(self._key, image, grid)
         return kept(key, lambda: np.asarray(self.activations(image, grid)))
 
-    def feature_map(self, image: Array, grid: Shape | None = None) -> FeatureMap:
-        """Returns the map of a photo [height, width, 3]: pure, if that is an array of JAX's."""
-        grid = grid or map_grid(image.shape, self.map_cells)
+    def feature_map(
+        self, image: Array, grid: Shape | None = None, shared: dict | None = None
+    ) -> FeatureMap:
+        """Returns the map of a photo [height, width, 3]: pure, if that is an array of JAX's.
+
+        `shared` keeps this photo's activations for other projections of the same network.
+        """
+        grid, shared = (
+            grid or map_grid(image.shape, self.map_cells),
+            {} if shared is None else shared,
+        )
         if isinstance(image, jax.Array):
             return FeatureMap(projected(self.weights, self.activations(image, grid)), image.shape)
         key = functools.cache(functools.partial(self._key, image, grid))
 
         def compute() -> np.ndarray:
-            activations = released(key, lambda: self.activations(image, grid))
-            return np.asarray(projected(self.weights, activations))
+            if (run := (type(self), grid)) not in shared:
+                shared[run] = released(key, lambda: self.activations(image, grid))
+            return np.asarray(projected(self.weights, shared[run]))
 
         return FeatureMap(kept(lambda: (key(), self.projection_digest()), compute), image.shape)
 
@@ -139,9 +148,9 @@ class Network(Features):
         """Resizes a photo to the pixels of a grid of cells, bicubically."""
         height, width = (side * self.stride for side in grid)
         if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-            # Pillow compiles nothing for a new size of photo.
-            pixels = Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC)
-            return np.asarray(pixels)
+            # Pillow compiles nothing for a new size. In one call, it would choose the axes' order.
+            narrow = Image.fromarray(image).resize((width, len(image)), Image.Resampling.BICUBIC)
+            return np.asarray(narrow.resize((width, height), Image.Resampling.BICUBIC))
         resized = jnp.asarray(image, jnp.float32)
         for shape in (len(image), width, 3), (height, width, 3):  # Rounded twice, as by Pillow.
             exact = jax.image.resize(resized, shape, "cubic").clip(0, 255)

@@ -44,8 +44,9 @@ class Resnet18(Network):
     @staticmethod
     def forward(frozen: dict[str, Convolution], pixels: jax.Array) -> jax.Array:
         """See `Network`."""
-        # Its cell i is centred on pixel 16 i, so the photo moves by half a cell.
-        *_, fine, coarse = stages(frozen, pixels[8:, 8:])
+        # Cell i's field is centred on pixel 16 i, but the trained weights look half a cell further:
+        # a mirrored photo gives the mirrored map best with no shift.
+        *_, fine, coarse = stages(frozen, pixels)
         for axis, side in enumerate(fine.shape[:2]):
             before, after = np.arange(side) // 2, np.arange(1, side + 1) // 2
             coarse = (coarse.take(before, axis) + coarse.take(after, axis, mode="clip")) / 2
