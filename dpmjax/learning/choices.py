@@ -28,17 +28,18 @@ _SIDE, _COLOUR_SIDE = 16, 4
 _TELLING_COLOUR = 0.8  # The chance that colour alone ranks an object above the background.
 _ONE_FACING = 0.95  # The share of boxes.
 _ALIKE = 0.25  # The share of the thumbnails' contrast that their mean explains.
-_USUAL_HEIGHT = 56  # Pixels, of a star's root.
-# Objects that look alike are placed well from the start, so further rounds and scales add little.
+_USUAL_HEIGHT = 56  # Pixels, of a root that needs no enlarged photo.
+_DEEP_SIDE, _PLAIN_SIDE = 80, 24  # Pixels that a root needs with three resolutions, and with two.
+# Objects that look alike need no free parts. They are placed well from the start, so that further
+# rounds and scales add little.
 _RIGID = {
+    "family": "hierarchy",
+    "method": "cf",
     "rounds": 2,
-    "root_rounds": 0,
-    "latent_folds": 1,
     "levels_per_octave": 5,
-    "mining_steps": 4,
     "mining_laps": 0.5,
-    "max_root_cells": 36,
-    "parts": 4,
+    "most_boxes": 800,
+    "mining_batch": 1500,
 }
 
 
@@ -78,10 +79,18 @@ def with_family(data: Dataset, label: str, config: TrainConfig) -> TrainConfig:
     choices: dict[str, Any] = {"family": "hierarchy", "mirror": mirror}
     if data.count(label) >= STAR_BOXES:
         boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
-        choices |= {"family": "star", **(_RIGID if likeness >= _ALIKE else {})}
+        choices["family"], small = (
+            "star",
+            np.percentile((boxes[:, 2:] - boxes[:, :2]).min(axis=1), 10),
+        )
+        if likeness >= _ALIKE:
+            choices |= _RIGID | {"depth": 2 + int(small >= _DEEP_SIDE)}
+            choices["max_enlargement"] = 1.0 if small >= _PLAIN_SIDE else None
         # The finest scales cost the most, so those far under the smallest box are not searched.
         least = round(float(np.percentile(boxes[:, 3] - boxes[:, 1], 2)) / 2)
         choices["min_size"] = least if least > _USUAL_HEIGHT else None
+    if config.cache_size:  # It has a batch that suits it.
+        choices.pop("mining_batch", None)
     return dataclasses.replace(
         config, **{n: v for n, v in choices.items() if vars(config)[n] is None}
     )

@@ -163,6 +163,7 @@ class TrainConfig:
             where that sets the objects apart.
         map_cells: About how many cells a network makes of a photo. More find smaller objects.
         channels: How many numbers a network's cells are reduced to.
+        most_boxes: A class learns from at most so many of its boxes, taken evenly.
     """
 
     components: int | None = _within(1, MAX_ASPECTS)
@@ -210,6 +211,7 @@ class TrainConfig:
     features: str | Features | None = None
     map_cells: int | None = _within(FEWEST_MAP_CELLS, MOST_MAP_CELLS)
     channels: int | None = _within(16, 256)
+    most_boxes: int | None = _within(1, 10**9)
 
     @property
     def pooled(self) -> bool:

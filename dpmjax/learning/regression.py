@@ -1,5 +1,7 @@
 """Learns to predict an object's box from where the parts went."""
 
+import math
+
 import numpy as np
 
 from dpmjax.detection.boxes import clip_boxes
@@ -20,11 +22,14 @@ _PRIOR_ROWS = 4  # Pulls the mean move of a view with few examples towards none.
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def regression_rows(searcher: Searcher, data: Dataset, mirror: bool) -> dict[Photo, Rows]:
+def regression_rows(
+    searcher: Searcher, data: Dataset, mirror: bool, most_boxes: int | None = None
+) -> dict[Photo, Rows]:
     """Finds the best placements on each box. With `mirror`, each photo also counts flipped."""
     label = searcher.model.label
     labelled = tuple(photo for photo in data.photos if len(photo.clear_boxes(label)))
-    photos = Dataset(labelled).spread(_MAX_PHOTOS).photos
+    share = min((most_boxes or math.inf) / (1 + mirror) / max(data.count(label), 1), 1)
+    photos = Dataset(labelled).spread(min(math.ceil(share * len(labelled)), _MAX_PHOTOS)).photos
 
     def on_boxes(image: np.ndarray, boxes: np.ndarray) -> list[Rows]:
         def rows(box: np.ndarray, hits: Placements) -> Rows:

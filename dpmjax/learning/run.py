@@ -167,7 +167,9 @@ class Run:
         if config.pooled:
             filters = BoxFilters(self._learning, self._label, task.layout.features, mirror)
             return lambda without: {"box_filters": filters.fitted(without), "voting": _VOTING}
-        rows = regression_rows(task.searcher(self.trainer.weights), self._learning, mirror)
+        rows = regression_rows(
+            task.searcher(self.trainer.weights), self._learning, mirror, config.most_boxes
+        )
 
         def from_parts(without: Container[Photo]) -> dict[str, Any]:
             others = [each for photo, each in rows.items() if photo not in without]

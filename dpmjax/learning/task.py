@@ -272,9 +272,14 @@ def _select(
         )
     if small := len(labelled) - len(reached):
         notes.append(f"{small} boxes are too small for {limit}: {lever} lowers that")
-    config, count = budgeted(config, len(reached), width)
-    if count < len(reached):
-        notes.append(f"{len(reached) - count} boxes do not fit in config.memory_gb")
+    wanted = min(len(reached), config.most_boxes or len(reached))
+    if wanted < len(reached):
+        notes.append(
+            f"{len(reached) - wanted} boxes are beyond config.most_boxes, and not learned from"
+        )
+    config, count = budgeted(config, wanted, width)
+    if count < wanted:
+        notes.append(f"{wanted - count} boxes do not fit in config.memory_gb")
     positives: dict[Photo, list[Positive]] = {}
     for slot in range(count):
         photo, box, group = reached[slot * len(reached) // count]
