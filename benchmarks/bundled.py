@@ -50,6 +50,7 @@ RECIPES = {
     "bicycle-cf": Recipe("VOC2007", "voc2007"),
     "horse-cf": Recipe("VOC2007", "voc2007"),
     "face": Recipe("faces", "faces"),
+    "voc": Recipe("VOC2007", "voc_dinov2"),
 }
 
 _DATA = flags.DEFINE_string("data", None, "The folder of data sets.", required=True)
@@ -97,6 +98,10 @@ def rebuilt(name: str) -> Model:
     recipe, label = RECIPES[name], name.removesuffix("-cf")
     config = load_config(ROOT / "configs" / f"{recipe.config}.py")
     config, data = dataclasses.replace(config, **recipe.changes), load(recipe.data, "train")
+    if name == "voc":
+        folder = Path(_WORKDIR.value) / name
+        model = train_in(folder, data, None, config) if _RETRAIN.value else dpmjax.load_model(name)
+        return Model.joined(list(map(at_even_odds, model.split())))
     if _RETRAIN.value and name == "face":
         model = face_model(data, config)
     elif _RETRAIN.value:
@@ -113,6 +118,11 @@ def rebuilt(name: str) -> Model:
             model = calibrated(model, unseen[0])
     if label == "person":
         model = calibrated(model, everyday_photos())
+    return at_even_odds(model)
+
+
+def at_even_odds(model: Model) -> Model:
+    """Puts a class's default threshold where its probability is a half."""
     slope, offset = np.asarray(model.logistic).tolist()
     return dataclasses.replace(model, threshold=round(-offset / slope, 2))
 
@@ -160,7 +170,10 @@ def main(_: list[str]) -> None:
         for name in _MODELS.value:
             model = rebuilt(name)
             dpmjax.save_model(model, ROOT / "dpmjax" / "pretrained" / f"{name}.safetensors")
-            print(f"| {' | '.join(measured(name, model))} |", flush=True)
+            if name == "voc":
+                print(dpmjax.evaluate(model, load("VOC2007", "val")))
+            else:
+                print(f"| {' | '.join(measured(name, model))} |", flush=True)
 
 
 if __name__ == "__main__":

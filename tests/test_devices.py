@@ -29,7 +29,7 @@ dpmjax.Photo.read = lambda photo: reads.append(photo) or read(photo)
 config = dpmjax.TrainConfig(
     root_rows=6, root_columns=6, depth=1, root_block=1, levels_per_octave=4,
     rounds=1, mining_batch=200,
-    cache_size=400, holdout=0,
+    cache_size=400, holdout=0, features="hog",
 )
 model = dpmjax.train(dpmjax.load_dataset(devkit), "flag", config, quiet=True)
 val = dpmjax.load_dataset(devkit, "val")

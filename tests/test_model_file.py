@@ -204,10 +204,9 @@ def test_another_programs_file_is_refused(tmp_path):
 
 def test_bundled_models_are_calibrated_and_their_springs_are_costs():
     names = {"person", "car", "bicycle", "horse"}
-    assert set(bundled_models()) == {"face", *names, *(f"{name}-cf" for name in names)}
-    for name in bundled_models():
-        model = load_model(name)
-        assert model.label == name.removesuffix("-cf") and model.cascade
+    assert set(bundled_models()) == {"face", "voc", *names, *(f"{name}-cf" for name in names)}
+    for name, model in ((n, each) for n in bundled_models() for each in load_model(n).split()):
+        assert name in (model.label, f"{model.label}-cf", "voc") and model.cascade
         assert model.logistic[0] > 0 and all(each.springs.min() > 0 for each in model.components)
         assert model.trained_on
         assert model.logistic @ [model.threshold, 1] == pytest.approx(0, abs=0.05)
@@ -287,7 +286,8 @@ def test_a_bundled_model_keeps_its_digest_and_has_only_float_weights(name):
         assert model_digest(model) == file.metadata()["sha256"]
     slopes = jax.eval_shape(jax.grad(lambda m: m.components[0].filters.sum()), model)
     assert jax.tree.structure(slopes) == jax.tree.structure(model)
-    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(model.components))
+    weights = model.components, model.features.weights
+    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(weights))
 
 
 def test_version_4_loads_whole(tmp_path):

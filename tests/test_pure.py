@@ -277,7 +277,7 @@ def test_score_maps_hold_detects_best_score_and_a_step_along_the_pixels_gradient
 def test_grad_takes_every_bundled_model(name):
     model = dpmjax.load_model(name)
     assert {each.dtype for each in jax.tree.leaves(model)} == {np.dtype("f4")}
-    levels = {-k: np.ones((9 << k, 9 << k, 32), "f4") for k in range(3)}
+    levels = {-k: np.ones((9 << k, 9 << k, model.channels), "f4") for k in range(3)}
     pyramid = dpmjax.pyramid_from_levels(levels, levels_per_octave=1)
     gradient = jax.eval_shape(jax.grad(lambda m: total(dpmjax.score_maps(m, pyramid))), model)
     chex.assert_trees_all_equal_shapes(gradient, model)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dpmjax
 from dpmjax import InputError, TrainConfig
-from dpmjax.learning import negatives, positives
+from dpmjax.learning import near, negatives
 from dpmjax.learning.cache import ExampleCache, NegativeKey
 from dpmjax.learning.ensemble import member_configs
 from dpmjax.learning.folds import weights_without_each_fold
@@ -25,6 +25,7 @@ from dpmjax.search import METHODS
 
 STAR = TrainConfig(
     family="star",
+    features="hog",
     components=2,
     max_root_cells=30,
     parts=4,
@@ -73,7 +74,7 @@ def test_examples_score_in_the_solver_as_they_do_in_the_search(trained, unseen):
         # Three times as large, it is sought in a shrunken crop and takes the other bias.
         for zoom in (1, 3):
             image = photo.read().repeat(zoom, axis=0).repeat(zoom, axis=1)
-            best = positives.search_box(search, image, zoom * box, 0.5, compare).scores[0]
+            best = near.search_boxes(search, image, [zoom * box], 0.5, compare)[0].scores[0]
             assert best == pytest.approx(dpmjax.detect(search.model, image).scores[0], abs=0.25)
     assert views == {0, 1, 2, 3}
 

@@ -10,7 +10,7 @@ from dpmjax import Dataset, InputError, Labelled, TrainConfig
 from dpmjax.cli.config_flag import load_config
 from dpmjax.detection.boxes import clip_boxes, iou
 from dpmjax.features.hog import HOG
-from dpmjax.learning import Task, calibration, holdout, initialise, negatives, positives
+from dpmjax.learning import Task, calibration, holdout, initialise, near, negatives
 from dpmjax.learning.task import Background
 from dpmjax.learning.trainer import Trainer
 from dpmjax.learning.vectors import HierarchyLayout
@@ -132,7 +132,7 @@ def test_a_positive_needs_enough_overlap(trained, data):
     searcher = trained[0].task.searcher(trained[0].weights)
 
     def boxes_on(box):
-        return positives.search_box(searcher, image, box, 0.7, lambda _, hits: hits.boxes)
+        return near.search_boxes(searcher, image, [box], 0.7, lambda _, hits: hits.boxes)[0]
 
     assert (iou(clip_boxes(boxes_on(box), image.shape), box[None]) >= 0.7).all()
     assert boxes_on(np.array([10.0, 50, 230, 80])) is None
@@ -214,18 +214,17 @@ def test_unusable_boxes_are_explained(data, box, cause):
         {"links": "chain"},
         {"rounds": "3"},
         {"rounds": 2.5},
-        {"rounds": None},
+        {"seed": None},
         {"window": True},
         {"c": "0.1"},
         {"box_regression": "no"},
-        {"family": None},
+        {"family": "tree"},
         {"mirror": "yes"},
         {"root_rows": 4},
         {"features": "sift"},
-        {"features": None},
+        {"map_cells": 500},
         {"inference": "dtbb"},
-        {"inference": None},
-        {"inference": METHODS["star"]["dtbb"]},
+        {"inference": METHODS["star"]["dtbb"], "family": "hierarchy"},
         {"inference": METHODS["hierarchy"]["cf-cascade"]},
         {"cache_size": 10, "mining_batch": 11},
     ],

@@ -63,7 +63,7 @@ def kept[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Va
     return cast(Value, value)
 
 
-def released[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
+def given_up[Value](key: Callable[[], Hashable], compute: Callable[[], Value]) -> Value:
     """Is `kept` for the last time: the value makes room for others."""
     name = key() if _memo.users else None
     with _memo.lock:

@@ -107,7 +107,7 @@ def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     # A release that lacked a setting ran as its default does. The first two change no round.
     free = {name: settings[name] for name in ("memory_gb", "box_regression", "pixels")}
     earlier = (
-        vars(TrainConfig() if "map_cells" in earlier else TrainConfig().settled()) | free | earlier
+        vars(TrainConfig() if "map_cells" in earlier else TrainConfig().filled()) | free | earlier
     )
     return [name for name in settings if name != "choices" and earlier.get(name) != settings[name]]
 

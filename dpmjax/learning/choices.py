@@ -56,9 +56,9 @@ def chosen(
 ) -> TrainConfig:
     """Settles the features and the family of a class. With the family open, also its mirroring."""
     if init:
-        return continued(init, config).settled()
+        return continued(init, config).filled()
     config = with_features(data, [label], config)
-    return with_family(data, label, config).settled()
+    return with_family(data, label, config).filled()
 
 
 def with_features(data: Dataset, labels: Sequence[str], config: TrainConfig) -> TrainConfig:

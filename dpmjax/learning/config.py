@@ -245,7 +245,7 @@ class TrainConfig:
         shaped = self.root_rows or self.rounds == 0
         return next(iter(causes), "hierarchy" if shaped else None)
 
-    def settled(self) -> "TrainConfig":
+    def filled(self) -> "TrainConfig":
         """Fills in the plain fields. An open family becomes a hierarchy, and open features HOG."""
         plain = {name: getattr(self.recipe, name) for name in _PLAIN_FIELDS}
         family, features = self.implied_family() or "hierarchy", self.features or "hog"

@@ -16,6 +16,7 @@ from dpmjax.features.networks.network import (
 )
 from dpmjax.features.pooled import FINEST_ROOT_CELL, box_shares
 from dpmjax.io.dataset import Dataset, Photo
+from dpmjax.learning.classes import FEWEST_BOXES
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.prototype import spread_of, variety
 from dpmjax.learning.survey import in_photos, readable
@@ -97,7 +98,9 @@ def _map_cells(data: Dataset, labels: Sequence[str], min_size: float | None) -> 
         joined = np.concatenate(list(boxes))
         return float(np.median((joined[:, 2:] - joined[:, :2]).min(axis=1)))
 
-    wanted = (_OBJECT_CELLS / max(min(map(middling, labels)), 1e-6)) ** 2
+    # A stray label or two should not slow all the classes.
+    common = [label for label in labels if data.count(label) >= FEWEST_BOXES] or labels
+    wanted = (_OBJECT_CELLS / max(min(map(middling, common)), 1e-6)) ** 2
     steps = np.clip(round(2 * math.log2(wanted / USUAL_MAP_CELLS)), 0, 2 * _MOST_DOUBLINGS)
     cells = USUAL_MAP_CELLS * 2 ** (steps / 2)
     if min_size:

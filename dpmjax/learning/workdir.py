@@ -129,7 +129,7 @@ def _train_class(
         made = with_family(
             data, label, made if made.features else with_features(data, [label], made)
         )
-        choices, config = _choices(config, made), made.settled()
+        choices, config = _choices(config, made), made.filled()
         settings = checkpoint.settings_of(data, label, config, validation.data, init) | choices
         changed = _changes(earlier, settings)
         # Before pixels were recorded, readers mended no labels. The data may well be the same.

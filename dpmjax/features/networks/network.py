@@ -15,7 +15,7 @@ from PIL import Image
 from dpmjax._kernels.arrays import FILTER_PRECISION, Array
 from dpmjax._runtime.compilation import compiled
 from dpmjax._runtime.devices import OnEachDevice
-from dpmjax._runtime.memo import kept, released
+from dpmjax._runtime.memo import given_up, kept
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
 from dpmjax.features.networks.pretrained import Pretrained, weights_folder
@@ -134,7 +134,7 @@ class Network(Features):
 
         def compute() -> np.ndarray:
             if (run := (type(self), grid)) not in shared:
-                shared[run] = released(key, lambda: self.activations(image, grid))
+                shared[run] = given_up(key, lambda: self.activations(image, grid))
             return np.asarray(projected(self.weights, shared[run]))
 
         return FeatureMap(kept(lambda: (key(), self.projection_digest()), compute), image.shape)
