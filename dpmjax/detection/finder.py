@@ -18,7 +18,7 @@ from dpmjax.scoring.extents import Frames, box_moves, regress_boxes
 from dpmjax.search.placements import Placements, Query
 
 _ANY_NUMBER = 2**30
-_BOX_MOVES = 2  # The second sees the object from nearer.
+_MOVED_AGAIN = 3  # Cells of a feature map, along a box's shorter side.
 _STATIC = {"static": True}
 
 Shape = tuple[int, ...] | Array
@@ -109,10 +109,15 @@ class Finder:
         """Moves located placements' boxes by the box filters, if there are any."""
         if self.box_filters is None or feature_map is None or not len(found):
             return found
-        move, boxes = box_moves(self.box_filters, feature_map), found.boxes
-        for _ in range(_BOX_MOVES):
-            boxes = move(clip_boxes(boxes, shape), shape)
-        return found.replace(boxes=boxes)
+        move, xp = box_moves(self.box_filters, feature_map), namespace(found.boxes)
+        boxes = clip_boxes(move(clip_boxes(found.boxes, shape), shape), shape)
+        # A second move sees the object from nearer, unless the map is too coarse to show more.
+        down, across = (
+            (boxes[:, 3 - axis] - boxes[:, 1 - axis]) * feature_map.shape[axis] / shape[axis]
+            for axis in (0, 1)
+        )
+        large = xp.minimum(down, across) >= _MOVED_AGAIN
+        return found.replace(boxes=xp.where(large[:, None], move(boxes, shape), boxes))
 
     def to_rescore(self, found: Sequence[Placements]) -> list[Array]:
         """Marks [slots] the best hypotheses among all that were found in a photo."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -18,8 +19,9 @@ BACKGROUND = -1.0  # The SVM's margin.
 def contested(found: Sequence[Detections], searchers: Sequence[Searcher]) -> list[Detections]:
     """Puts into the background each class's detections that a rival's better one is on.
 
-    A loser scores as far under the margin as it was under the winner. So no working threshold
-    keeps it, and a whole curve still has the second guesses. A winner's score does not change.
+    The likelier one is the better, since each class's scores have an offset of their own. A loser
+    scores as far under the margin as it fell short. So no working threshold keeps it, and a whole
+    curve still has the second guesses. A winner's score does not change.
     """
     classes = [each.model.only_class for each in searchers]
 
@@ -32,11 +34,17 @@ def contested(found: Sequence[Detections], searchers: Sequence[Searcher]) -> lis
         ]
         if not len(own) or not (rivals := [n for n in rivals if len(found[n])]):
             return own
-        xp = namespace(own.scores)
-        boxes, scores = (
-            xp.concat([getattr(found[n], a) for n in rivals]) for a in ("boxes", "scores")
-        )
-        best = xp.where(iou(own.boxes, boxes) > SAME_OBJECT, scores, BACKGROUND).max(axis=1)
+        xp, curves = namespace(own.scores), [classes[n].logistic for n in (number, *rivals)]
+        if any(each is None for each in curves):
+            curves = [np.float32([1, 0])] * len(curves)
+        (slope, offset), *theirs = cast(list[np.ndarray], curves)
+        # The score that this class would need to be as likely. The background beats nobody.
+        needed = [
+            xp.where(scores > BACKGROUND, (curve[0] * scores + curve[1] - offset) / slope, -np.inf)
+            for scores, curve in zip((found[n].scores for n in rivals), theirs, strict=True)
+        ]
+        overlaps = iou(own.boxes, xp.concat([found[n].boxes for n in rivals]))
+        best = xp.where(overlaps > SAME_OBJECT, xp.concat(needed), -np.inf).max(axis=1)
         scores = xp.where(best > own.scores, own.scores - (best - BACKGROUND).clip(0), own.scores)
         stays = scores > searcher.finder.threshold
         chances = probabilities(searcher.finder.logistic, scores)
