@@ -62,6 +62,8 @@ def completed(
         chosen["mirror"] = "none"
     # A network finds few hard negatives in few photos, and they would count for too little.
     scarcity = max(_PHOTOS_AT_USUAL_C / photos, 1) ** 0.25 if config.pooled else 1
+    # C suits five filters, and one has a fifth of their cells.
+    scarcity *= 5 if config.pooled and depth == 1 and config.family != "star" else 1
     return dataclasses.replace(
         config,
         **chosen,
