@@ -59,6 +59,17 @@ def test_many_boxes_make_a_star(shared):
     assert few.family == "hierarchy"
 
 
+@pytest.mark.parametrize(("zoom", "least"), [(1, None), (2, None), (8, 360)])
+def test_only_large_objects_get_a_min_size_so_it_never_enlarges(tmp_path, zoom, least):
+    data = flags(tmp_path, 13, lambda _: True)
+    for photo in data.photos:
+        Image.open(photo.path).resize((240 * zoom, 176 * zoom)).save(photo.path)
+    box = Labelled(tuple(zoom * side for side in data.photos[0].objects[0].box), "flag")
+    data = data.with_photos(Photo(photo.path, (box,) * 4) for photo in data.photos)
+    config = choices.chosen(data, "flag", TrainConfig(features="hog"))
+    assert (config.family, config.rounds, config.min_size) == ("hierarchy", 2, least)
+
+
 @pytest.mark.parametrize(
     ("fields", "family"),
     [

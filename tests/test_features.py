@@ -120,7 +120,7 @@ def test_hog_under_vmap_and_grad():
     assert abs(np.sum(slope * image)) < 1e-3 * np.abs(slope * image).sum()
 
 
-@pytest.mark.parametrize("features", FEATURES.values(), ids=list(FEATURES))
+@pytest.mark.parametrize("features", [HOG, COLOUR], ids=["hog", "hog-colour"])
 def test_mirrored_image_gives_mirrored_features(features):
     image = np.random.default_rng(0).uniform(0, 255, (32, 40, 3)).astype(np.float32)
     cells = jax.jit(features.cells, static_argnums=1)

@@ -61,6 +61,14 @@ def test_a_cell_sees_what_lies_under_it(network):
     np.testing.assert_allclose(strongest.mean(axis=0), (4, 7), atol=0.5)
 
 
+@pytest.mark.parametrize("network", [DINOV2, RESNET], ids=lambda each: each.name)
+def test_a_mirrored_photo_gives_much_the_same_map_mirrored(network):
+    photo = dpmjax.sample_image("astronaut")
+    plain, flipped = (np.asarray(network.activations(e, GRID)) for e in (photo, photo[:, ::-1]))
+    plain, flipped = (each - each.mean(axis=(0, 1)) for each in (plain, flipped))
+    assert np.vdot(plain, flipped[:, ::-1]) > 0.6 * np.linalg.norm(plain) * np.linalg.norm(flipped)
+
+
 def test_jax_resizes_as_pillow_does():
     photo = dpmjax.sample_image("astronaut")[:200, :120]
     difference = abs(DINOV2.resized(jax.numpy.asarray(photo), GRID) - DINOV2.resized(photo, GRID))

@@ -189,6 +189,17 @@ def test_rivals_leave_one_label_and_the_winners_score(model, market):
     np.testing.assert_allclose(second.scores[on_it], [alone.scores[0], -1.1], atol=1e-4)
 
 
+def test_the_likelier_rival_wins_whatever_its_score(model, market):
+    plum = model.split()[1].replace(logistic=np.float32([4, 0]), rivals=("damson",))
+    [weights] = plum.components
+    louder = [dataclasses.replace(weights, bias=weights.bias + 0.5)]
+    twin = plum.replace(
+        components=louder, label="damson", rivals=("plum",), logistic=np.float32([4, -3])
+    )
+    found = dpmjax.detect(Model.joined([twin, plum]), market.photos[0].path, threshold=-0.5)
+    assert found.labels[0] == "plum" and (iou(found.boxes[:1], found.boxes)[0] > 0.5).sum() == 1
+
+
 def test_a_class_scores_the_same_alone_in_a_report(model, market):
     whole, [one] = (
         dpmjax.evaluate(model, market),

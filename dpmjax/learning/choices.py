@@ -17,6 +17,7 @@ from dpmjax.features.networks.network import Network
 from dpmjax.io.dataset import Dataset, Photo
 from dpmjax.learning.config import TrainConfig
 from dpmjax.learning.earlier import continued
+from dpmjax.learning.initialise import completed, design
 from dpmjax.learning.projection import fitted_network
 from dpmjax.learning.survey import in_photos, readable
 from dpmjax.models.model import Model
@@ -28,7 +29,7 @@ _SIDE, _COLOUR_SIDE = 16, 4
 _TELLING_COLOUR = 0.8  # The chance that colour alone ranks an object above the background.
 _ONE_FACING = 0.95  # The share of boxes.
 _ALIKE = 0.25  # The share of the thumbnails' contrast that their mean explains.
-_USUAL_HEIGHT = 56  # Pixels, of a root that needs no enlarged photo.
+_WORTH_SKIPPING = 1.2  # Times the height at which the model would start.
 _DEEP_SIDE, _PLAIN_SIDE = 80, 24  # Pixels that a root needs with three resolutions, and with two.
 # Objects that look alike need no free parts. They are placed well from the start, so that further
 # rounds and scales add little.
@@ -76,24 +77,27 @@ def with_family(data: Dataset, label: str, config: TrainConfig) -> TrainConfig:
     if config.implied_family() or config.pooled:
         return config
     mirror, likeness = looks(thumbnails(data, label))
-    choices: dict[str, Any] = {"family": "hierarchy", "mirror": mirror}
-    if data.count(label) >= STAR_BOXES:
-        boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
-        choices["family"], small = (
-            "star",
-            np.percentile((boxes[:, 2:] - boxes[:, :2]).min(axis=1), 10),
-        )
-        if likeness >= _ALIKE:
-            choices |= _RIGID | {"depth": 2 + int(small >= _DEEP_SIDE)}
-            choices["max_enlargement"] = 1.0 if small >= _PLAIN_SIDE else None
-        # The finest scales cost the most, so those far under the smallest box are not searched.
-        least = round(float(np.percentile(boxes[:, 3] - boxes[:, 1], 2)) / 2)
-        choices["min_size"] = least if least > _USUAL_HEIGHT else None
-    if config.cache_size:  # It has a batch that suits it.
-        choices.pop("mining_batch", None)
-    return dataclasses.replace(
-        config, **{n: v for n, v in choices.items() if vars(config)[n] is None}
-    )
+    if data.count(label) < STAR_BOXES:
+        return _where_open(config, {"family": "hierarchy", "mirror": mirror})
+    boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
+    sides = boxes[:, 2:] - boxes[:, :2]
+    choices: dict[str, Any] = {"family": "star", "mirror": mirror}
+    if likeness >= _ALIKE:
+        small = np.percentile(sides.min(axis=1), 10)
+        choices |= _RIGID | {"depth": 3 if small >= _DEEP_SIDE else 2}
+        choices["max_enlargement"] = 1.0 if small >= _PLAIN_SIDE else None
+        if config.cache_size:  # The batch then follows from that.
+            del choices["mining_batch"]
+    config = _where_open(config, choices)
+    # The finest scales cost the most, so those far under the smallest box are not searched.
+    least = round(float(np.percentile(sides[:, 1], 2)) / 2)
+    native = design(boxes, completed(config.filled(), boxes)).native_height
+    return _where_open(config, {"min_size": least if least > _WORTH_SKIPPING * native else None})
+
+
+def _where_open(config: TrainConfig, choices: dict[str, Any]) -> TrainConfig:
+    own = {name: value for name, value in choices.items() if vars(config)[name] is None}
+    return dataclasses.replace(config, **own)
 
 
 def thumbnails(data: Dataset, label: str) -> Thumbnails:
