@@ -135,7 +135,7 @@ def test_each_class_is_calibrated_with_the_models_features(coloured, unseen):
 @pytest.mark.parametrize("flag", ["--features", "--config.features"])
 def test_the_command_takes_features_by_either_flag(cli, devkit, monkeypatch, flag):
     given = []
-    monkeypatch.setattr("dpmjax.cli.train.train_in", lambda *all: given.append(all[-1]))
+    monkeypatch.setattr("dpmjax.cli.train.train_in", lambda *all: given.append(all[3]))
     command = "train", f"--data={devkit}", "--label=flag", "--workdir=run"
     assert cli(*command, f"{flag}=hog-colour")[0] == 0
     assert given == [TrainConfig(features="hog-colour")]

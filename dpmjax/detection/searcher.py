@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -104,8 +105,9 @@ class Searcher:
         finder, shared = self.on_devices.here()[0], {} if shared is None else shared
         asked: dict[str, Any] = {}
         if self.encoder:
-            if self.encoding not in shared:
-                shared[self.encoding] = _encode(*self.encoder, pyramid)
+            with shared.setdefault("lock", threading.Lock()):  # Classes may search side by side.
+                if self.encoding not in shared:
+                    shared[self.encoding] = _encode(*self.encoder, pyramid)
             asked["encoded"] = shared[self.encoding]
         if top_k := self.settings.top_k:
             enough = (1 + _PLACEMENTS_PER_OBJECT * (top_k - 1)) * 8**attempt

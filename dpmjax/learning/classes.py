@@ -45,10 +45,8 @@ def classes_in(data: Dataset, label: Labels) -> tuple[Dataset, list[str]]:
         labels = list(filter(None, data.labels)) or ["object"]
     elif isinstance(label, str):
         labels = [label]
-    elif not isinstance(label, Sequence) or not label or not all(isinstance(n, str) for n in label):
-        raise InputError(
-            "train takes the data, then a class, a list of them or None, then a TrainConfig"
-        )
+    elif not label:
+        raise InputError("the list of classes is empty: name some, or give None for all")
     else:
         labels = list(dict.fromkeys(map(class_name, label)))
     if UNNAMED in data.labels and len(data.labels) > 1 and (label is None or len(labels) > 1):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dpmjax._runtime import memo
 from dpmjax.errors import InputError
@@ -51,8 +51,11 @@ def train(
         on_round: Called after each round of each class, with that class's model so far.
         quiet: Whether to keep the notes and the summary of each round off standard error.
     """
-    if not isinstance(config, TrainConfig | None):
-        raise InputError("train takes the data, then the name of a class, then a TrainConfig")
+    named = isinstance(label, Sequence) and all(isinstance(each, str) for each in label)
+    if not (named or label is None) or not isinstance(config, TrainConfig | None):
+        raise InputError(
+            "train takes the data, then the name of a class or a list of them, then a TrainConfig"
+        )
     given = config or TrainConfig()
     if features is not None:
         given = dataclasses.replace(given, features=features)
