@@ -7,6 +7,7 @@ sample of the reference outputs for tests/test_networks.py.
 """
 
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -55,8 +56,11 @@ def compare(name: str, reference: Callable) -> np.ndarray:
         lambda: np.asarray(network.activations(large, TIMED_GRID)),
         lambda: reference(tensor_of(large)),
     ]
-    # In turns, so that both meet the same state of the machine.
-    times = [[timeit.timeit(run, number=1) for run in runs] for _ in range(1 + REPEATS)]
+    # In turns, so that both meet the same state of the machine. Idle threads spin for a while.
+    times = [
+        [timeit.timeit(run, lambda: time.sleep(0.25), number=1) for run in runs]
+        for _ in range(1 + REPEATS)
+    ]
     own, other = 1000 * np.median(times[1:], axis=0)
     print(f"| `{name}` | {own:.0f} ms | {other:.0f} ms | {error:.0e} |")
     return expected[::8]

@@ -130,7 +130,8 @@ def test_the_bundled_model_finds_the_astronaut_and_holds_no_network():
     model, image = dpmjax.load_model("voc"), dpmjax.sample_image("astronaut")
     assert len(model.labels) == 20 and DINOV2.pretrained.sha256 in model.features.source
     assert sum(each.size for each in jax.tree.leaves(model)) < 10**6
-    found = dpmjax.detect(model, image)
+    found, [sizes] = dpmjax.detect(model, image), dpmjax.Detector(model).sizes_sought()
+    assert sizes.startswith("aeroplane, bicycle, ") and "7% of a 4:3 photo's height" in sizes
     assert found.labels[0] == "person" and found.probabilities[0] > 0.5
     np.testing.assert_allclose(found.boxes[0], (20, 15, 365, 512), atol=50)
 

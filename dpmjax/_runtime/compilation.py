@@ -25,6 +25,8 @@ _CPU_OPTIONS = {
     # threads, which costs more than it saves: `detection.scan` gives each core a whole program.
     "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
 }
+# Eigen's convolutions are a fifth faster than the default library's, and its products as fast.
+_NETWORK_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _MOST_PROGRAMS = 500
 # A program takes from ten to hundreds of memory maps, and Linux kills a process at 65,530.
 _MOST_MAPS = 14_000
@@ -68,11 +70,11 @@ def compiled[**Arguments, Result](
     function: Callable[Arguments, Result],
     *,
     static_argnames: str | tuple[str, ...] = (),
-    all_cores: bool = False,
+    network: bool = False,
 ) -> Callable[Arguments, Result]:
     """Is `jax.jit` with the library's compiler options, its caches, and recycled memory.
 
-    With `all_cores` it has XLA's own options, which suit a program of few, large kernels.
+    A `network` has few, large kernels, which XLA then spreads over all cores.
     """
     names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
     signature = inspect.signature(function)
@@ -93,7 +95,7 @@ def compiled[**Arguments, Result](
         def trace() -> Program:
             run, buffers, results = traced_once(function, static, arrays, setting)
             run.__name__ = getattr(function, "__name__", "program")
-            options = _CPU_OPTIONS if on_cpu() and not all_cores else None
+            options = (_NETWORK_OPTIONS if network else _CPU_OPTIONS) if on_cpu() else None
             return jax.jit(run, donate_argnums=0, compiler_options=options), buffers, results
 
         run, buffers, results = _programs.get((call, *static.items(), setting, *kinds), trace)

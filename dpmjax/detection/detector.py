@@ -220,8 +220,12 @@ class Detector:
         return [*(model_digest(each.model) for each in self._searchers), *self.settings, dense()]
 
     def sizes_sought(self) -> list[str]:
-        """Says for each class how large the objects are that it can find."""
-        return list(map(sizes_sought, self.models, self.settings))
+        """Says how large the objects are that each class can find. Those alike share a line."""
+        alike: dict[str, list[str]] = {}
+        for model, settings in zip(self.models, self.settings, strict=True):
+            sizes = sizes_sought(model, settings).removeprefix(model.label)
+            alike.setdefault(sizes, []).append(model.label)
+        return [", ".join(labels) + sizes for sizes, labels in alike.items()]
 
     def check_size(self, image: np.ndarray) -> np.ndarray:
         """Returns the image unless it is too large, so that no batch fails for it."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dpmjax._runtime.hosts import require_same
 from dpmjax.detection.detections import Detections
+from dpmjax.detection.rivals import BACKGROUND
 from dpmjax.detection.settings import sizes_sought
 from dpmjax.evaluation.curves import Curve
 from dpmjax.io.dataset import Dataset, Photo
@@ -186,6 +187,9 @@ class Run:
         if threshold is None and Dataset(tuple(found)).count(label):
             curve = calibration.curve_of(found.items(), label)
             threshold = calibration.working_threshold(curve) if curve.ap >= _USELESS_AP else None
+            if threshold is not None and model.pooled:
+                # A few photos have few false detections, even where new ones would have hundreds.
+                threshold = max(threshold, BACKGROUND)
         return model if threshold is None else model.replace(threshold=threshold)
 
     def _validated(self, model: Model, photos: Dataset) -> tuple[Model, dict[Photo, Detections]]:

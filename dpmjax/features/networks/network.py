@@ -174,7 +174,7 @@ def run_network(network: type[Network], frozen: Any, pixels: Array) -> jax.Array
         return network.forward(frozen, (jnp.asarray(pixels, jnp.float32) - _MEAN) / _DEVIATION)
 
 
-_activations = compiled(run_network, static_argnames="network", all_cores=True)
+_activations = compiled(run_network, static_argnames="network", network=True)
 
 
 @compiled
