@@ -126,6 +126,11 @@ def test_the_wrong_weights_stop_a_command_once(cli, photo, folder):
     assert pretrained.weights_folder() is None
 
 
+def test_finding_nothing_suggests_no_size_that_would_be_refused(cli, photo):
+    status, _, err = cli("detect", photo, "--model=voc", "--threshold=9")
+    assert status == 0 and "nothing was found" in err and "--min_size=" not in err
+
+
 def test_the_bundled_model_finds_the_astronaut_and_holds_no_network():
     model, image = dpmjax.load_model("voc"), dpmjax.sample_image("astronaut")
     assert len(model.labels) == 20 and DINOV2.pretrained.sha256 in model.features.source

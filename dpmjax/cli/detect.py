@@ -136,6 +136,11 @@ def _images_at(paths: list[str], *, drawing: bool) -> list[str]:
 
 
 def _hint(detector: Detector) -> str:
+    if any(model.pooled for model in detector.models):  # Its least size depends on the photo.
+        return (
+            "nothing was found: try a lower --threshold, or for small objects their height in "
+            "pixels as --min_size"
+        )
     pairs = zip(detector.models, detector.settings, strict=True)
     least = min(settings.min_size or model.smallest_height for model, settings in pairs)
     return (
