@@ -1,11 +1,13 @@
 """Keeps what was computed from photos while a training lasts, up to a number of bytes."""
 
 import contextlib
+import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
 import jax
+import numpy as np
 
 
 class _Memo:
@@ -29,6 +31,11 @@ def keeping(size: float) -> Iterator[None]:
             _memo.users -= 1
             if not _memo.users:
                 _memo.held, _memo.free = {}, 0
+
+
+def pixels_key(image: np.ndarray) -> Hashable:
+    """Returns a key that is equal for images with the same pixels."""
+    return image.shape, hashlib.sha256(np.ascontiguousarray(image)).digest()
 
 
 def is_keeping() -> bool:

@@ -143,7 +143,7 @@ def detect_in_pyramid(
 
     def run(searcher: Searcher) -> Detections:
         model, geometries = searcher.model, searcher.target.geometries
-        heights = np.outer([e.shape[0] - 2 * e.border for e in geometries], levels.cell_size)
+        heights = np.outer([e.box_shape[0] for e in geometries], levels.cell_size)
         numbers = [set(levels.number[(least <= row) & (row <= most)].tolist()) for row in heights]
         if model.pooled:
             own = searcher.target.root_levels((round(shape[0]), round(shape[1])))

@@ -1,6 +1,5 @@
 """Spares a training from computing a level of a photo again, for any round or class."""
 
-import hashlib
 from collections.abc import Callable, Hashable
 
 import jax
@@ -16,7 +15,7 @@ from dpmjax.models.model import content_of
 
 def photo_key(image: np.ndarray, features: Features) -> Hashable:
     """Returns a key that is equal wherever the same features see the same pixels."""
-    return image.shape, hashlib.sha256(np.ascontiguousarray(image)).digest(), content_of(features)
+    return memo.pixels_key(image), content_of(features)
 
 
 def kept_cells(

@@ -99,10 +99,7 @@ class PooledTarget(Target):
 
     def grid(self, photo_shape: Shape) -> Shape:
         """Returns that of the feature map, which doubles until it shows the smallest object."""
-        cells, inner = (
-            self.map_cells,
-            min(each.shape[0] - 2 * each.border for each in self.geometries),
-        )
+        cells, inner = self.map_cells, min(each.box_shape[0] for each in self.geometries)
         while least := min(self.min_sizes):
             if inner * FINEST_ROOT_CELL * photo_shape[0] / map_grid(photo_shape, cells)[0] <= least:
                 break
@@ -118,7 +115,7 @@ class PooledTarget(Target):
         grid, step = self.grid(photo_shape), 2 ** (1 / self.per_octave)
 
         def of_view(geometry: AnyGeometry, least: float) -> list[int]:
-            inner = [side - 2 * geometry.border for side in geometry.shape]
+            inner = geometry.box_shape
             rows, columns = (
                 np.array(divisions(self.per_octave, cells, side / FINEST_ROOT_CELL), int)
                 for cells, side in zip(inner, grid, strict=True)

@@ -135,7 +135,7 @@ def sizes_sought(model: Model, settings: Settings | None = None) -> str:
         f"{least:.0f} to {most:.0f} pixels high" if most else f"{least:.0f} pixels high or more"
     )
     if model.pooled and not ((settings and settings.min_size) or model.min_size):
-        inner = min(each.shape[0] - 2 * each.border for each in model.geometries)
+        inner = min(each.box_shape[0] for each in model.geometries)
         share = (
             inner * FINEST_ROOT_CELL / map_grid((3, 4), cast(Network, model.features).map_cells)[0]
         )

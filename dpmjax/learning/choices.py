@@ -78,7 +78,7 @@ def with_family(data: Dataset, label: str, config: TrainConfig) -> TrainConfig:
         return config
     mirror, likeness = looks(thumbnails(data, label))
     if data.count(label) < STAR_BOXES:
-        return _where_open(config, {"family": "hierarchy", "mirror": mirror})
+        return config.where_open({"family": "hierarchy", "mirror": mirror})
     boxes = np.concatenate([photo.clear_boxes(label) for photo in data.photos])
     sides = boxes[:, 2:] - boxes[:, :2]
     choices: dict[str, Any] = {"family": "star", "mirror": mirror}
@@ -88,16 +88,11 @@ def with_family(data: Dataset, label: str, config: TrainConfig) -> TrainConfig:
         choices["max_enlargement"] = 1.0 if small >= _PLAIN_SIDE else None
         if config.cache_size:  # The batch then follows from that.
             del choices["mining_batch"]
-    config = _where_open(config, choices)
+    config = config.where_open(choices)
     # The finest scales cost the most, so those far under the smallest box are not searched.
     least = round(float(np.percentile(sides[:, 1], 2)) / 2)
     native = design(boxes, completed(config.filled(), boxes)).native_height
-    return _where_open(config, {"min_size": least if least > _WORTH_SKIPPING * native else None})
-
-
-def _where_open(config: TrainConfig, choices: dict[str, Any]) -> TrainConfig:
-    own = {name: value for name, value in choices.items() if vars(config)[name] is None}
-    return dataclasses.replace(config, **own)
+    return config.where_open({"min_size": least if least > _WORTH_SKIPPING * native else None})
 
 
 def thumbnails(data: Dataset, label: str) -> Thumbnails:

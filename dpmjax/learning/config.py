@@ -245,6 +245,11 @@ class TrainConfig:
         shaped = self.root_rows or self.rounds == 0
         return next(iter(causes), "hierarchy" if shaped else None)
 
+    def where_open(self, choices: dict[str, Any]) -> "TrainConfig":
+        """Takes those of some choices whose fields are open."""
+        own = {name: value for name, value in choices.items() if vars(self)[name] is None}
+        return dataclasses.replace(self, **own)
+
     def filled(self) -> "TrainConfig":
         """Fills in the plain fields. An open family becomes a hierarchy, and open features HOG."""
         plain = {name: getattr(self.recipe, name) for name in _PLAIN_FIELDS}

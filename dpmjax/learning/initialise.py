@@ -161,7 +161,7 @@ def _pooled_on(seen: FeatureMap, box: np.ndarray, geometry: Geometry) -> Pyramid
     """Returns a level for each depth, whose window on a box starts one root's cell in."""
     cells, levels = np.asarray(seen.cells), {}
     sides = (box[2:] - box[:2])[::-1] / seen.shape[:2] * cells.shape[:2]
-    heights, widths = np.log2(sides / np.subtract(geometry.shape, 2 * geometry.border))
+    heights, widths = np.log2(sides / geometry.box_shape)
     for depth in range(geometry.depth):
         shape = geometry.shape[0] << depth, geometry.shape[1] << depth
         [window] = box_windows(cells, box[None], seen.shape, shape, geometry.border << depth)
@@ -197,7 +197,7 @@ def within_map(
 ) -> bool:
     """Is `within_reach` for a network's feature map of a photo of some shape."""
     sides = (box[2:] - box[:2])[::-1] / shape[:2] * map_grid(shape, map_cells)
-    least = np.subtract(geometry.shape, 2 * geometry.border) * FINEST_ROOT_CELL
+    least = np.multiply(geometry.box_shape, FINEST_ROOT_CELL)
     return bool(np.minimum(sides / least, 1).prod() >= _LEAST_FILL)
 
 

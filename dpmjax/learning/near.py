@@ -55,7 +55,7 @@ def search_boxes[Result](
 
     def on_box(pyramid: Pyramid, box: np.ndarray) -> Result | None:
         def nearest(geometry: Any, numbers: np.ndarray) -> list[int]:
-            inner = np.subtract(geometry.shape, 2 * geometry.border)
+            inner = np.array(geometry.box_shape)
             sides = inner * image.shape[:2] / np.stack(np.divmod(numbers, ROW), axis=1)
             misfit = abs(np.log(sides / (box[2:] - box[:2])[::-1])).sum(axis=1)
             return list(numbers[np.argsort(misfit, kind="stable")[:_NEAREST_POOLED]].tolist())

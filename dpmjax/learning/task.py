@@ -115,10 +115,7 @@ class Task:
             )
         first: Layout = whole
         if star and not init:
-            boxed = (
-                np.subtract(each.shape, 2 * each.border).tolist() for each in design.geometries
-            )
-            roots = tuple(config.hierarchy((rows, columns), 1) for rows, columns in boxed)
+            roots = tuple(config.hierarchy(each.box_shape, 1) for each in design.geometries)
             first = HierarchyLayout(roots, recipe.mirror, features)
         defaults: dict[str, Any] = {
             "min_size": design.min_size,

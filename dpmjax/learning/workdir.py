@@ -165,9 +165,7 @@ def _resumed(config: TrainConfig, earlier: dict[str, Any] | None) -> TrainConfig
     if (choices := earlier.get("choices")) is None:  # A release that made none.
         family = config.implied_family() or earlier.get("family", "hierarchy")
         choices = {"features": "hog", "family": family}
-    return dataclasses.replace(
-        config, **{n: v for n, v in choices.items() if vars(config)[n] is None}
-    )
+    return config.where_open(choices)
 
 
 def _choices(given: TrainConfig, made: TrainConfig) -> dict[str, Any]:

@@ -64,6 +64,11 @@ class StarGeometry:
         enforce(rules, f"{self} breaks a rule:")
 
     @property
+    def box_shape(self) -> tuple[int, int]:
+        """The rows and columns of the root's cells that lie on the object's box."""
+        return self.shape[0] - 2 * self.border, self.shape[1] - 2 * self.border
+
+    @property
     def filter_count(self) -> int:
         """The number of filters, the root included."""
         return 1 + len(self.anchors)

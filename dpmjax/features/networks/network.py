@@ -15,10 +15,11 @@ from PIL import Image
 from dpmjax._kernels.arrays import FILTER_PRECISION, Array
 from dpmjax._runtime.compilation import compiled
 from dpmjax._runtime.devices import OnEachDevice
-from dpmjax._runtime.memo import given_up, kept
+from dpmjax._runtime.memo import given_up, kept, pixels_key
 from dpmjax.errors import InputError
 from dpmjax.features.base import Features
 from dpmjax.features.networks.pretrained import Pretrained, weights_folder
+from dpmjax.features.plan import Shape
 
 USUAL_MAP_CELLS = 972  # 36 x 27
 FEWEST_MAP_CELLS, MOST_MAP_CELLS = 64, 8192
@@ -32,8 +33,6 @@ _MEAN, _DEVIATION = 255 * np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.22
 # Photos are stretched to the nearest of these aspect ratios, so that few programs are compiled.
 _ASPECT_STEP, _MOST_STEPS = 4 / 3, 7
 _loading = threading.Lock()
-
-Shape = tuple[int, int]
 
 
 class FeatureMap(NamedTuple):
@@ -102,10 +101,10 @@ class Network(Features):
         """Draws how much each cell of a filter weighs, since the channels have no looks."""
         return np.asarray(np.linalg.norm(weights[..., :-SHAPE_CHANNELS], axis=-1))
 
-    def frozen(self, sharding: jax.sharding.Sharding | None = None) -> Any:
-        """Returns the network's weights, on this thread's device or with a sharding."""
+    def frozen(self) -> Any:
+        """Returns the network's weights, on this thread's device."""
         with _loading, jax.ensure_compile_time_eval():
-            return _loaded(cast(Any, type(self)), weights_folder()).here(sharding)
+            return _loaded(cast(Any, type(self)), weights_folder()).here()
 
     def activations(self, image: Array, grid: Shape) -> Array:
         """Runs the network on a photo [height, width, 3], resized to give [*grid, width]."""
@@ -158,7 +157,7 @@ class Network(Features):
         return resized
 
     def _key(self, image: np.ndarray, grid: Shape) -> tuple:
-        return type(self), grid, image.shape, hashlib.sha256(np.ascontiguousarray(image)).digest()
+        return type(self), grid, pixels_key(image)
 
 
 def map_grid(photo_shape: tuple[int, ...], map_cells: int) -> Shape:
